@@ -1,0 +1,20 @@
+"""What names a session. Ids are stored data: nothing here may change its result."""
+
+import hashlib
+import re
+
+UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+
+
+def session_key(session_id: str, cwd: str | None) -> str:
+    """A chosen id such as `nightly` is unique only within its working directory."""
+    return session_id if UUID.fullmatch(session_id) else f"{session_id}\n{cwd or ''}"
+
+
+def trace_id(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def call_tie(stamp: int, tokens: int) -> int:
+    """Equal for all copies of a call, and seldom for others. Sessions that share one are kin."""
+    return stamp << 20 | tokens & 0xFFFFF

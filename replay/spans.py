@@ -1,0 +1,76 @@
+"""The spans table: what rebuilding gives, a bundle holds, and reports and uploads read.
+
+Times are epoch milliseconds and ids are hex. `trace/attributes.py` maps the columns to OTLP.
+"""
+
+from collections.abc import Callable
+
+import polars as pl
+
+TOKENS = ("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+COSTS = ("cost", "cost_input", "cost_output", "cost_cache_read", "cost_cache_write")
+#: Parents before their children. A side call is a chat with a purpose.
+KINDS = ("session", "prompt", "turn", "chat", "tool")
+CONTENT_COLUMNS = ("input", "output", "error", "intent", "session_name", "workdir")
+
+
+def _all(dtype: pl.DataType, names: str) -> dict[str, pl.DataType]:
+    return dict.fromkeys(names.split(), dtype)
+
+
+_TEXT, _WHOLE, _FLAG = pl.String(), pl.Int64(), pl.Boolean()
+SCHEMA = pl.Schema(
+    # Every span
+    _all(_TEXT, "trace_id span_id parent_span_id kind agent session_id user")
+    | _all(_WHOLE, "start end")
+    | _all(_FLAG, "subagent failed aborted incomplete estimated")
+    # Prompts, turns and the spans in them
+    | _all(_TEXT, "provider model stop_reason")
+    | _all(_WHOLE, "prompt_index turn_index turn_seq attempts input_bytes output_bytes")
+    | _all(_WHOLE, "first_input_bytes")
+    # Chats
+    | dict.fromkeys(TOKENS, _WHOLE)
+    | dict.fromkeys(COSTS, pl.Float64())
+    | _all(_WHOLE, "reasoning_tokens ttft_ms http_status")
+    | _all(_TEXT, "purpose api response_model response_id thinking_level error_kind")
+    # Tools
+    | _all(_TEXT, "tool call_id parent_call_id")
+    # What lies below a span
+    | _all(_WHOLE, "prompt_count turn_count chat_count tool_count tool_error_count")
+    # Sessions
+    | _all(_WHOLE, "session_input_tokens session_output_tokens agent_depth")
+    | {"session_cost": pl.Float64(), "unmetered_times": pl.List(_WHOLE), "forked": _FLAG}
+    | _all(_TEXT, "version mode start_reason agent_id agent_name agent_parent")
+    | _all(_TEXT, "parent_session_id linked_trace_id linked_span_id")
+    | dict.fromkeys(CONTENT_COLUMNS, _TEXT)
+)
+#: Columns that rebuilding adds, and that never leave the machine.
+LOCAL_SCHEMA = pl.Schema({"family": _WHOLE, "cwd": _TEXT, "final": _FLAG})
+FULL_SCHEMA = pl.Schema(SCHEMA | LOCAL_SCHEMA)
+
+is_root = pl.col("kind") == "session"
+is_chat = pl.col("kind") == "chat"
+total_tokens = pl.sum_horizontal(TOKENS)
+input_tokens = pl.sum_horizontal(TOKENS[:3])
+#: A side call's start may be unknown to one source, but its end is its entry's time in all.
+call_stamp = pl.when(pl.col("purpose").is_null()).then("start").otherwise("end")
+#: How many spans a root's totals cover.
+coverage = pl.sum_horizontal("prompt_count", "turn_count", "chat_count", "tool_count")
+#: Whole numbers add up to the same in any order, which fractions of a dollar do not.
+picodollars = (pl.col("cost") * 1e12).round()
+
+
+def in_order(spans: pl.DataFrame) -> pl.DataFrame:
+    """Session by session, oldest first."""
+    depth = pl.col("kind").cast(pl.Enum(KINDS))
+    return spans.sort(pl.col("start").min().over("trace_id"), "trace_id", "start", depth, "span_id")
+
+
+def gated(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
+    """All content put through the gate, or dropped if there is none."""
+    if gate is None:
+        return spans.with_columns(pl.lit(None, _TEXT).alias(name) for name in CONTENT_COLUMNS)
+    return spans.with_columns(
+        pl.Series(name, [text and gate(text) for text in spans[name].to_list()], _TEXT)
+        for name in CONTENT_COLUMNS
+    )
