@@ -1,0 +1,1 @@
+"""Finds session files, recordings and bundles, and normalizes them into events."""

@@ -1,0 +1,161 @@
+"""The bundle format: a zip of span Parquet and a manifest."""
+
+import hashlib
+import io
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import IO
+
+import msgspec
+import polars as pl
+
+from replay import spans as table
+from replay.agents import AGENTS
+from replay.errors import Unreadable
+from replay.sources.entries import MAX_TIME
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PART_SPANS = 25_000
+MAX_MEMBER_BYTES = 1 << 30
+
+
+class Part(msgspec.Struct):
+    name: str
+    spans: int
+    sha256: str
+
+
+class Versioned(msgspec.Struct):
+    format: str
+    version: int
+
+
+class Manifest(Versioned):
+    sessions: int = 0
+    spans: int = 0
+    start: datetime | None = None
+    end: datetime | None = None
+    content: bool = False
+    parts: list[Part] = []
+
+
+def describe(parts: Iterable[pl.DataFrame], manifest: Manifest) -> Iterator[pl.DataFrame]:
+    """Passes the parts through, and counts them into the manifest."""
+    for spans in parts:
+        start, end = (
+            datetime.fromtimestamp(time / 1000, UTC)
+            for time in spans.select(pl.min("start"), pl.max("end")).row(0)
+        )
+        manifest.start = min(start, manifest.start or start)
+        manifest.end = max(end, manifest.end or end)
+        manifest.sessions += spans.select(table.is_root.sum()).item()
+        manifest.spans += spans.height
+        manifest.content |= any(spans[name].count() for name in table.CONTENT_COLUMNS)
+        yield spans
+
+
+def new_manifest() -> Manifest:
+    return Manifest("replay-bundle", FORMAT)
+
+
+def write_bundle(file: IO[bytes], parts: Iterable[pl.DataFrame]) -> Manifest:
+    """Nothing of the machine or the moment goes in, so equal spans give equal bytes."""
+    manifest = new_manifest()
+    with zipfile.ZipFile(file, "w") as archive:
+        for spans in describe(parts, manifest):
+            buffer = io.BytesIO()
+            spans.select(table.SCHEMA.names()).rechunk().write_parquet(buffer, statistics=False)
+            name, data = f"spans/{len(manifest.parts):05}.parquet", buffer.getvalue()
+            archive.writestr(_member(name), data)
+            manifest.parts.append(Part(name, spans.height, hashlib.sha256(data).hexdigest()))
+        archive.writestr(_member(MANIFEST), msgspec.json.format(msgspec.json.encode(manifest)))
+    return manifest
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)
+    member.create_system, member.external_attr = 3, 0o100644 << 16
+    return member
+
+
+class Bundle:
+    """`manifest` is None for a zip file that is not ours."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.manifest: Manifest | None = None
+        try:
+            self._archive = zipfile.ZipFile(file)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            raise _damaged("it is not a whole zip file") from None
+        members = {name for name in self._archive.namelist() if not name.endswith("/")}
+        has_spans = any(name.startswith("spans/") for name in members)
+        if not has_spans and (
+            MANIFEST not in members or b"replay-bundle" not in self._read(MANIFEST)
+        ):
+            return
+        try:
+            version = msgspec.json.decode(self._read(MANIFEST), type=Versioned).version
+            if version > FORMAT:
+                raise Unreadable(f"bundle format {version} is newer than this replay reads")
+            self.manifest = msgspec.json.decode(self._read(MANIFEST), type=Manifest)
+        except ValueError as error:
+            raise _damaged(f"{MANIFEST}: {error}") from None
+        if unlisted := members - {MANIFEST, *(part.name for part in self.manifest.parts)}:
+            raise _damaged(f"{min(unlisted)} is not in the manifest")
+
+    def parts(self) -> Iterator[pl.DataFrame]:
+        """Raises at the latest after the last part, so use none before that."""
+        if self.manifest:
+            found = new_manifest()
+            yield from describe(map(self._spans, self.manifest.parts), found)
+            found.parts = self.manifest.parts
+            if found != self.manifest:
+                raise _damaged("the manifest does not describe its spans")
+
+    def _spans(self, part: Part) -> pl.DataFrame:
+        data = self._read(part.name)
+        if hashlib.sha256(data).hexdigest() != part.sha256:
+            raise _damaged(f"{part.name} does not match its checksum")
+        try:
+            spans = pl.scan_parquet(data).head(PART_SPANS + 1).collect()
+        except pl.exceptions.PolarsError:
+            raise _damaged(f"{part.name} is not Parquet") from None
+        fits = spans.schema == table.SCHEMA and 0 < spans.height == part.spans <= PART_SPANS
+        if not (fits and spans.select(_well_formed.all(ignore_nulls=False)).item()):
+            raise _damaged(f"{part.name} does not hold the spans that the format asks for")
+        return spans
+
+    def _read(self, name: str) -> bytes:
+        try:
+            if self._archive.getinfo(name).file_size > MAX_MEMBER_BYTES:
+                raise _damaged(f"{name} is larger than {MAX_MEMBER_BYTES >> 30} GiB")
+            return self._archive.read(name)
+        except KeyError:
+            raise _damaged(f"{name} is missing") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+            raise _damaged(f"{name} does not match its checksum") from None
+
+
+def _hex(name: str, digits: int) -> pl.Expr:
+    return pl.col(name).str.contains(f"^[0-9a-f]{{{digits}}}$")
+
+
+_well_formed = pl.all_horizontal(
+    _hex("trace_id", 32),
+    _hex("span_id", 16),
+    _hex("parent_span_id", 16).fill_null(True),
+    _hex("linked_trace_id", 32).fill_null(True),
+    _hex("linked_span_id", 16).fill_null(True),
+    pl.col("kind").is_in(table.KINDS),
+    pl.col("agent").is_in(list(AGENTS)),
+    pl.col("session_id").is_not_null(),
+    pl.col("start").is_between(0, pl.col("end")),
+    pl.col("end") < 2 * MAX_TIME,
+)
+
+
+def _damaged(why: str) -> Unreadable:
+    return Unreadable(f"damaged bundle: {why}")

@@ -1,0 +1,72 @@
+"""Lists the files that may hold sessions, each with a stamp that changes when the file does."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from replay.errors import cause
+
+JOURNAL_SUFFIX = ".journal"
+SESSION_HEADER = re.compile(rb'"type"\s*:\s*"session"')
+_OURS = (".jsonl", ".jsonl.gz", ".parquet", JOURNAL_SUFFIX)
+_BYPRODUCTS = (".tmp", ".lock", ".bak", ".md", ".log", ".gitkeep", ".DS_Store")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def size_of(stamp: str) -> int:
+    return int(stamp.partition(":")[0])
+
+
+class Listing:
+    """With `any_name`, every file is a candidate: bundles and copies are named as people like."""
+
+    def __init__(self, roots: Iterable[str], *, any_name: bool, skip: str) -> None:
+        self.stamps: dict[str, str] = {}
+        self.problems: list[str] = []
+        self._any_name = any_name
+        self._visited = {os.path.realpath(skip)}
+        for root in roots:
+            if is_url(root):
+                from replay.sources import remote
+
+                for url, stamp in remote.walk(root):
+                    if url == root or self._wanted(url.rpartition("/")[2]):
+                        self.stamps[url] = stamp
+            elif os.path.isdir(root):
+                self._walk(root)
+            elif os.path.isfile(root):
+                self._add(root)
+
+    def _wanted(self, name: str) -> bool:
+        if name.startswith("._"):  # macOS puts one beside each file that it copies
+            return False
+        return name.endswith(_OURS) or (self._any_name and not name.endswith(_BYPRODUCTS))
+
+    def _add(self, path: str) -> None:
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:  # such as a journal, sealed just now
+            return
+        self.stamps[path] = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+    def _walk(self, root: str) -> None:
+        folders = [root]
+        while folders:
+            folder = folders.pop()
+            if (real := os.path.realpath(folder)) in self._visited:
+                continue
+            self._visited.add(real)
+            try:
+                with os.scandir(folder) as children:
+                    for child in children:
+                        if child.is_dir():
+                            folders.append(child.path)
+                        elif self._wanted(child.name) and child.is_file():
+                            self._add(child.path)
+                        elif child.name.endswith(_OURS) and child.is_symlink():
+                            self.problems.append(f"{child.path}: a link to nothing")
+            except OSError as error:
+                self.problems.append(f"{error.filename or folder}: {cause(error)}")

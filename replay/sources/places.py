@@ -1,0 +1,40 @@
+"""What a session file's path says: which session it holds, and whose subagent that is."""
+
+import re
+from typing import NamedTuple
+
+from replay.identity import UUID, session_key
+
+_STAMPED = re.compile(r"\d{4}-\d\d-\d\dT[\d-]+Z_(.+)")
+_EXTENSION = re.compile(r"\.jsonl(\.gz)?$", re.IGNORECASE)
+
+
+class Place(NamedTuple):
+    """The id in a top-level file's name, and the way from that file's folder to a subagent."""
+
+    session_id: str
+    below: tuple[str, ...] = ()
+
+    def key(self, cwd: str | None) -> str:
+        if self.below:
+            return "/".join((self.session_id, *self.below))
+        return session_key(self.session_id, cwd)
+
+    def parent(self) -> "Place":
+        """omp puts the child of subagent `A` at `A/A.Child.jsonl`."""
+        *folders, name = self.below
+        nested = bool(folders) and name.startswith(f"{folders[-1]}.")
+        return Place(self.session_id, tuple(folders) if nested else ())
+
+
+def place_of(reference: str) -> Place:
+    """`reference` is a path from any platform, or a bare session id."""
+    *folders, name = re.split(r"[/\\]", reference)
+    stem = _EXTENSION.sub("", name)
+    if stem == reference:
+        return Place(reference)
+    for depth in reversed(range(len(folders))):
+        host = _STAMPED.fullmatch(folders[depth])
+        if host and (UUID.fullmatch(host[1]) or not _STAMPED.fullmatch(stem)):
+            return Place(host[1], (*folders[depth + 1 :], stem))
+    return Place(stem.split("_", 1)[-1])

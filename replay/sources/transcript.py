@@ -1,0 +1,268 @@
+"""Turns one copy of a session into events. Session files and recordings both feed it."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from replay.agents import AGENTS, PI, Agent
+from replay.events import Event, Input, Reply, Session, SideCall, Step, Tool, Unmetered
+from replay.identity import session_key, trace_id
+from replay.sources.entries import Block, Cost, Entry, Message, TaskDetails, Usage, milliseconds
+from replay.sources.error_kinds import error_kind
+from replay.sources.jsonl import Parser
+from replay.sources.places import place_of
+
+#: Lets content through the privacy gate. Without one, no content is kept.
+Keep = Callable[[str], str] | None
+
+MAX_STALE_CALLS = 64
+_NO_USAGE, _NO_COST = Usage(), Cost()
+_TASK = Parser(TaskDetails)
+_ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class Transcript:
+    def __init__(self, header: Entry, path: str | None, keep: Keep) -> None:
+        self.session = _session(header, path)
+        self.inputs: list[Input] = []
+        self.replies: list[Reply] = []
+        self.tools: list[Tool] = []
+        self.side_calls: list[SideCall] = []
+        self.unmetered: list[Unmetered] = []
+        self.agent: Agent = PI
+        self.keep = keep
+        self.session.workdir = self._content(header.cwd)
+        self.last_step: Step | None = None
+        self.cued: int | None = None
+        #: The provider and model that a call naming none is taken to have used.
+        self.model: tuple[str | None, str | None] = (None, None)
+        #: Calls without a result, the newest reply's first.
+        self.unanswered: list[Tool] = []
+        self._nested: dict[tuple[int, str], Tool] = {}
+        self._early_starts: dict[str | None, int] = {}
+        self._input_stamps: dict[object, int] = {}
+        self._reply_stamps: dict[object, int] = {}
+        self._side_stamps: dict[object, int] = {}
+
+    def events(self) -> tuple[Sequence[Event], ...]:
+        """In the order of `events.KINDS`."""
+        self.session.agent = self.agent.name
+        groups = self.inputs, self.replies, self.tools, self.side_calls, self.unmetered
+        return [self.session], *groups
+
+    def be(self, agent: str | None) -> None:
+        self.agent = AGENTS.get(agent or "", self.agent)
+
+    def add_message(self, message: Message, written: int) -> Step | None:
+        role = message.role
+        if role == "assistant":
+            return self._add_reply(message, written)
+        if role == "toolResult":
+            self._add_result(message, written)
+        elif role == "user":
+            return self._add_input(message, written)
+        elif role in ("custom", "hookMessage", "developer"):
+            self.cued = self.cued or written
+        return None
+
+    def add_usage_entry(self, entry: Entry, written: int, started: int | None = None) -> None:
+        """An entry that is no message, and may have been billed."""
+        if entry.usage:
+            purpose = entry.purpose or entry.kind or entry.type or "usage"
+            call = self._add_side_call(purpose, entry.usage, written, written)
+            call.started, call.api = started, entry.api
+            if entry.model:
+                call.provider, call.model = entry.provider, entry.model
+        elif entry.type == "compaction" and not (entry.from_hook or entry.from_extension):
+            self.unmetered.append(Unmetered(written, 0, written))
+
+    def start_tool(self, call_id: str | None, time: int) -> None:
+        for tool in self.unanswered:
+            if tool.call_id == call_id and not tool.started and self._is_current(tool):
+                tool.started = time
+                return
+        self._early_starts[call_id] = time  # omp 18.2 notes a start before the reply
+
+    def nested_tool(self, top: Tool, call: Block) -> Tool:
+        """The call below `top` with the id `<top's id>/n/m`, added if it is new."""
+        suffix = (call.id or f"/{len(self.tools)}").removeprefix(top.call_id or "") or "/"
+        if (id(top), suffix) not in self._nested:
+            above = suffix.rpartition("/")[0]
+            tool = self._nested[id(top), suffix] = self._add_tool(top, top.position, call)
+            tool.suffix = suffix
+            tool.parent_suffix = above if (id(top), above) in self._nested else ""
+        return self._nested[id(top), suffix]
+
+    def describe_result(self, tool: Tool, result: Message) -> None:
+        tool.failed = bool(result.is_error)
+        if result.duration_ms is not None:
+            tool.duration = round(result.duration_ms)
+        if not result.pruned_at:  # else the text is omp's placeholder
+            tool.size, tool.text = self._text(result)
+
+    def _is_current(self, tool: Tool) -> bool:
+        return self.last_step is not None and tool.stamp == self.last_step.stamp
+
+    def _add_input(self, message: Message, written: int) -> Input:
+        stamp = message.timestamp or written
+        size, text = self._text(message)
+        position = len(self.inputs) + len(self.replies)
+        step = Input(stamp, _occurrence(self._input_stamps, stamp), written, position, size, text)
+        step.steering = message.steering
+        self.inputs.append(step)
+        self.last_step = step
+        return step
+
+    def _add_reply(self, message: Message, written: int) -> Reply:
+        stamp = message.timestamp or written
+        size, text = self._text(message)
+        position = len(self.inputs) + len(self.replies)
+        reply = Reply(stamp, _occurrence(self._reply_stamps, stamp), written, position, size, text)
+        if message.model:
+            self.model = message.provider, message.model
+        self._bill(reply, message.usage or _NO_USAGE)
+        reply.api = message.api
+        reply.stop_reason = message.stop_reason
+        reply.response_model = message.response_model
+        reply.response_id = message.response_id
+        reply.thinking_level = message.thinking_level
+        reply.cued, self.cued = self.cued, None
+        duration = message.duration if message.duration_ms is None else message.duration_ms
+        reply.ended = message.completed_at or (
+            None if duration is None else stamp + round(duration)
+        )
+        if message.ttft is not None:
+            reply.ttft_ms = round(message.ttft)
+        if message.retry_recovery:
+            reply.retried = True
+        if message.stop_reason == "error":
+            reply.http_status = status = message.error_status
+            reply.error_kind = message.error_kind or error_kind(message.error_message, status)
+            reply.error = self._content(message.error_message)
+        if type(message.content) is tuple:
+            calls: list[Tool] = []
+            for block in message.content:
+                if block.type == "toolCall":
+                    calls.append(self._add_tool(reply, len(calls), block))
+            reply.tool_count = len(calls)
+            self.unanswered = calls + self.unanswered[:MAX_STALE_CALLS]
+        if self._early_starts:
+            for tool in self.unanswered[: reply.tool_count]:
+                tool.started = self._early_starts.get(tool.call_id)
+            self._early_starts.clear()
+        self.replies.append(reply)
+        self.last_step = reply
+        return reply
+
+    def _add_tool(self, under: Event, position: int, call: Block) -> Tool:
+        arguments: bytes | msgspec.Raw = call.arguments
+        if self.agent.intent_argument and arguments:
+            arguments = _without(arguments, self.agent.intent_argument)
+        size = call.arguments_bytes or len(arguments) or None
+        tool = Tool(
+            under.stamp, under.occurrence, under.written, position, call.name, call.id, size
+        )
+        if self.keep:
+            tool.arguments = self._content(call.text or bytes(arguments).decode(errors="replace"))
+            tool.intent = self._content(call.intent)
+        self.tools.append(tool)
+        return tool
+
+    def _add_result(self, message: Message, written: int) -> None:
+        stamp = message.timestamp or written
+        if message.usage:  # stamped by its message, as a recording cannot know the entry's time
+            self._add_side_call("tool", message.usage, stamp, written)
+        call_id = message.tool_call_id
+        for index, tool in enumerate(self.unanswered):
+            if tool.call_id == call_id or call_id is None or tool.call_id is None:
+                del self.unanswered[index]
+                break
+        else:
+            return
+        tool.answered, tool.answer_written = stamp, written
+        self.describe_result(tool, message)
+        if tool.tool == "task" and (task := _TASK.one(message.details)):
+            tool.spawned = [child.id for child in task.results + task.progress if child.id] or None
+        if message.nested_calls:
+            for call in message.nested_calls.calls:
+                nested = self.nested_tool(tool, call)
+                if nested.failed is None and call.status != "unfinished":
+                    nested.failed = call.status == "error"
+                    nested.duration = round(call.duration_ms or 0)
+                    nested.text = self._content(call.error)
+
+    def _add_side_call(self, purpose: str, usage: Usage, stamp: int, written: int) -> SideCall:
+        call = SideCall(stamp, _occurrence(self._side_stamps, (stamp, purpose)), written)
+        call.purpose = purpose
+        self._bill(call, usage)
+        self.side_calls.append(call)
+        return call
+
+    def _bill(self, call: Reply, usage: Usage) -> None:
+        call.provider, call.model = self.model
+        call.uncached_input_tokens = usage.input or 0
+        call.cache_read_tokens = usage.cache_read or 0
+        call.cache_write_tokens = usage.cache_write or 0
+        call.output_tokens = usage.output or 0
+        call.reasoning_tokens = usage.reasoning_tokens or usage.reasoning
+        cost = usage.cost or _NO_COST
+        call.cost_input = cost.input
+        call.cost_output = cost.output
+        call.cost_cache_read = cost.cache_read
+        call.cost_cache_write = cost.cache_write
+        call.cost = cost.total
+        if cost.total is None:
+            parts = cost.input, cost.output, cost.cache_read, cost.cache_write
+            call.cost = sum(filter(None, parts))
+
+    def _text(self, message: Message) -> tuple[int, str | None]:
+        """The UTF-8 size of a message's text blocks, and their text if content is kept."""
+        content = message.content
+        if type(content) is tuple:
+            text = None
+            for block in content:
+                if block.type == "text" and block.text is not None:
+                    text = block.text if text is None else f"{text}\n{block.text}"
+        else:
+            text = content  # type: ignore[assignment]
+        if not text:
+            return message.text_bytes or 0, None
+        size = message.text_bytes or len(text if text.isascii() else text.encode())
+        return size, self.keep(text) if self.keep else None
+
+    def _content(self, text: str | None) -> str | None:
+        return self.keep(text) if self.keep and text else None
+
+
+def _occurrence(counts: dict[object, int], key: object) -> int:
+    count = counts[key] = counts.get(key, -1) + 1
+    return count
+
+
+def _without(arguments: bytes | msgspec.Raw, key: str) -> bytes | msgspec.Raw:
+    try:
+        fields = _ARGUMENTS.decode(arguments)
+    except ValueError:
+        return arguments
+    return msgspec.json.encode(fields) if fields.pop(key, None) else arguments
+
+
+def _session(header: Entry, path: str | None) -> Session:
+    session_id, cwd = header.id or "", header.cwd
+    key = session_key(session_id, cwd)
+    session = Session(milliseconds(header.timestamp) or 0)
+    session.session_id, session.key, session.trace_id = session_id, key, trace_id(key)
+    session.cwd = cwd or None
+    place, parent = place_of(path or session_id), None
+    session.place = place.key(cwd)
+    if place.below:
+        parent = place.parent()
+        session.subagent = True
+        session.agent_id, session.agent_depth = place.below[-1], len(place.below)
+        session.agent_parent = parent.below[-1] if parent.below else "Main"
+    if named := header.parent_session or header.branched_from:
+        parent = place_of(named)
+        session.forked = True
+    if parent and parent.key(cwd) != key:
+        session.parent_place, session.parent_session_id = parent.key(cwd), parent.session_id
+    return session
