@@ -1,0 +1,1 @@
+"""Keeps normalized events in Parquet, and reads a source again only when it changes."""

@@ -1,0 +1,174 @@
+"""A worker's task: some files in, Parquet parts out."""
+
+import codecs
+import gzip
+import hashlib
+import io
+import os
+import zlib
+from array import array
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from typing import IO
+
+import pyarrow as pa
+
+from replay.errors import Unreadable, cause
+from replay.identity import call_tie, trace_id
+from replay.sources import raw_events
+from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url
+from replay.sources.recording import read_recording
+from replay.sources.session_file import read_session_file
+from replay.sources.transcript import Keep, Transcript
+from replay.store.content import ContentPolicy
+from replay.store.parts import EventRows, pack
+from replay.store.records import Copy, Outcome, Part, storable
+
+
+def ingest(policy: ContentPolicy, files: list[tuple[str, str]]) -> tuple[list[Outcome], list[Part]]:
+    """`files` are paths with their stamps."""
+    outcomes, parts, copies, rows = [], [], [], EventRows()
+    for path, stamp in files:
+        reading = _Reading(path, stamp, policy)
+        outcomes.append(reading.read())
+        parts += reading.bundle_parts
+        for transcript in reading.transcripts:
+            copies.append(copy := reading.describe(transcript))
+            rows.add(copy.id, transcript.events())
+    return outcomes, [*parts, pack(rows.table(), copies)] if copies else parts
+
+
+def open_source(path: str) -> AbstractContextManager[IO[bytes]]:
+    if is_url(path):
+        from replay.sources import remote
+
+        return remote.open_object(path)
+    return open(path, "rb")
+
+
+class _Reading:
+    def __init__(self, path: str, stamp: str, policy: ContentPolicy) -> None:
+        self.path, self.stamp, self.policy = path, stamp, policy
+        self.name = storable(path)
+        self.form = "session"
+        self.transcripts: list[Transcript] = []
+        self.bundle_parts: list[Part] = []
+        self.torn: list[int] = []
+        self._copies = 0
+
+    @property
+    def keep(self) -> Keep:
+        return self.policy.gate if self.policy.allows(self.form) else None
+
+    def read(self) -> Outcome:
+        problem = None
+        try:
+            with open_source(self.path) as file:
+                self._read_any(file)
+        except FileNotFoundError:
+            self._read_if_just_sealed()
+        except (Unreadable, OSError, EOFError, zlib.error, pa.ArrowException) as error:
+            problem = cause(error)
+        found = bool(self.transcripts or self.bundle_parts)
+        return Outcome(
+            self.name,
+            self.stamp,
+            self.form if found else None,
+            self.policy.signature if found and self.keep else None,
+            self.torn if found else [],
+            problem,
+        )
+
+    def _read_any(self, file: IO[bytes]) -> None:
+        """Files are told by their first bytes, and by their names only where those are lost."""
+        head, name = file.read(4096), self.path.lower()
+        file.seek(0)
+        if head.startswith(b"PK") or name.endswith((".zip", ".bundle", ".replay")):
+            self.form = "bundle"
+            self.bundle_parts = list(self._read_bundle(file))
+        elif head.startswith(b"PAR1") or name.endswith(".parquet"):
+            self.form = "recording"
+            read_recording(raw_events.sealed_events(file), self.keep, self.transcripts)
+        elif name.endswith(JOURNAL_SUFFIX):
+            self.form = "recording"
+            events = raw_events.journal_events(file, self.torn)
+            read_recording(events, self.keep, self.transcripts)
+        elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and ".jsonl" in name:
+            raise Unreadable("it is UTF-16 text. Save it as UTF-8")
+        elif ".jsonl" in name or SESSION_HEADER.search(head):
+            lines = io.BufferedReader(file) if isinstance(file, pa.NativeFile) else file
+            if head.startswith(b"\x1f\x8b"):
+                lines = gzip.open(lines)  # type: ignore[assignment]  # noqa: SIM115
+            read_session_file(lines, self.name, self.keep, self.transcripts, self.torn)
+
+    def _read_if_just_sealed(self) -> None:
+        """A file that has gone since it was listed is no fault, but a journal lives on."""
+        if self.path.endswith(JOURNAL_SUFFIX):
+            sealed = os.path.splitext(self.path)[0] + ".parquet"
+            with suppress(FileNotFoundError), open(sealed, "rb") as file:
+                self._read_any(file)
+
+    def _next_id(self) -> int:
+        self._copies += 1
+        seed = repr((self.name, self.stamp, self.keep and self.policy.signature, self._copies))
+        return int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8]) >> 1
+
+    def describe(self, transcript: Transcript) -> Copy:
+        session, calls = transcript.session, transcript.replies + transcript.side_calls
+        times = [event.written for event in (*transcript.inputs, *calls)]
+        places = session.key, session.place, session.parent_place, session.parent_session_id
+        ties = array("q")
+        for c in calls:
+            inputs = c.uncached_input_tokens + c.cache_read_tokens + c.cache_write_tokens
+            if tokens := inputs + c.output_tokens:
+                ties.append(call_tie(c.stamp, tokens))
+        return Copy(
+            id=self._next_id(),
+            path=self.name,
+            form=self.form,
+            has_content=bool(self.keep),
+            trace_id=session.trace_id,
+            ties=" ".join({trace_id(place) for place in places if place}),
+            cwd=session.cwd,
+            first=session.stamp or min(times, default=0),
+            last=max([*times, *(tool.answer_written or 0 for tool in transcript.tools)], default=0),
+            rows=len(times) + len(transcript.tools),
+            calls=ties.tobytes(),
+        )
+
+    def _read_bundle(self, file: IO[bytes]) -> Iterator[Part]:
+        import polars as pl
+
+        from replay import spans as table
+        from replay.sources.bundle import Bundle
+
+        billed = table.total_tokens > 0
+        for spans in Bundle(file).parts():
+            sessions = spans.group_by("trace_id", maintain_order=True).agg(
+                parent=pl.col("linked_trace_id").max(),
+                first=pl.min("start"),
+                last=pl.max("end"),
+                rows=pl.len(),
+                stamps=table.call_stamp.filter(billed),
+                tokens=table.total_tokens.filter(billed),
+            )
+            copies = [
+                Copy(
+                    id=self._next_id(),
+                    path=self.name,
+                    form=self.form,
+                    has_content=bool(self.keep),
+                    trace_id=trace,
+                    ties=f"{trace} {parent or ''}",
+                    cwd=None,
+                    first=first,
+                    last=last,
+                    rows=rows,
+                    calls=array("q", map(call_tie, stamps, tokens)).tobytes(),
+                )
+                for trace, parent, first, last, rows, stamps, tokens in sessions.iter_rows()
+            ]
+            ids = {copy.trace_id: copy.id for copy in copies}
+            spans = spans.with_columns(copy=pl.col("trace_id").replace_strict(ids))
+            spans = table.gated(spans, self.keep)
+            yield pack(spans.to_arrow(compat_level=pl.CompatLevel.oldest()), copies)
