@@ -1,0 +1,105 @@
+"""What all jobs share: their options, and a store that is up to date."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import date
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
+
+from replay.config import Config
+from replay.errors import UsageError
+from replay.selection import Selection
+from replay.sources.discovery import SESSION_HEADER, is_url
+from replay.store.content import ContentPolicy
+from replay.store.store import Store
+from replay.watcher import Watcher
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from replay.store.batches import Batch
+    from replay.trace.finality import Horizon
+
+Result = TypeVar("Result")
+AnyPath = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """Named as the command line's flags are."""
+
+    since: date | str | None
+    until: date | str | None
+    agent: str | None
+    tz: str | None
+    user: str | None
+    with_content: bool
+    scheduler: str | None
+    #: The default reads this process's variables.
+    config: Config
+    watcher: Watcher
+
+
+class Job(NamedTuple):
+    store: Store
+    selection: Selection
+    #: For the spans that name none.
+    user: str | None
+
+    def over_spans(
+        self,
+        work: Callable[["pl.LazyFrame"], Result],
+        families: list[int] | None = None,
+        horizon: "Horizon | None" = None,
+        title: str = "Rebuilding",
+    ) -> Iterator[tuple[list[int], Result]]:
+        """Rebuild batch by batch, oldest first. `work` runs where the batch does, so it pickles."""
+        if families is None:
+            families = self.families()
+        task = partial(_rebuild_then, work, horizon)
+        with self.store.watcher.stage(title, len(families)) as advance:
+            for done, result in self.store.workers.compute(task, self.store.batches(families)):
+                yield done, result
+                advance(len(done))
+
+    def check_output(self, target: str) -> None:
+        """A slip of the hand must not cost a session file."""
+        if is_url(target):
+            return
+        if os.path.isdir(target) or not os.path.isdir(os.path.dirname(target) or "."):
+            raise UsageError(f"cannot write {target}: name a file in a folder that exists")
+        if os.path.isfile(target):
+            with open(target, "rb") as file:
+                head = file.read(4096)
+            if SESSION_HEADER.search(head) or target.endswith(".jsonl.gz"):
+                raise UsageError(f"{target} is an agent's session file, and is never written to")
+
+    def families(self) -> list[int]:
+        return [family.id for family in self.store.families() if self.may_hold(family.last)]
+
+    def may_hold(self, last_entry: int) -> bool:
+        """A span may end after its family's last entry, so this leaves a day to spare."""
+        return last_entry + 86_400_000 >= self.selection.start
+
+
+@contextmanager
+def start(paths: Iterable[AnyPath], options: Options) -> Iterator[Job]:
+    config, watcher = options.get("config") or Config(), options.get("watcher") or Watcher()
+    selection = Selection.parse(
+        options.get("since"), options.get("until"), options.get("agent"), options.get("tz")
+    )
+    policy = ContentPolicy(config, options.get("with_content", False))
+    roots = [os.fspath(path) for path in paths]
+    with Store(config, roots, policy, watcher, options.get("scheduler")) as store:
+        own = config.get("REPLAY_USER") if store.is_usual else None
+        yield Job(store, selection, options.get("user") or own)
+
+
+def _rebuild_then(
+    work: Callable[["pl.LazyFrame"], Result], horizon: "Horizon | None", batch: "Batch"
+) -> tuple[list[int], Result]:
+    from replay.trace.rebuild import rebuild
+
+    return batch.families, work(
+        rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon)
+    )

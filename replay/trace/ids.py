@@ -1,0 +1,63 @@
+"""Span ids and fingerprints. Both are stored data: nothing here may change its result."""
+
+from hashlib import sha256
+
+import polars as pl
+
+from replay import spans
+
+
+def _hex_digests(texts: pl.Series, size: int) -> pl.Series:
+    digests = [text and sha256(text).digest()[:size] for text in texts.cast(pl.Binary).to_list()]
+    return pl.Series(digests, dtype=pl.Binary).bin.encode("hex")
+
+
+def _hashed(text: pl.Expr, size: int) -> pl.Expr:
+    return text.map_batches(lambda texts: _hex_digests(texts, size), pl.String, is_elementwise=True)
+
+
+def trace_id(key: pl.Expr) -> pl.Expr:
+    """`identity.trace_id`, for a column."""
+    return _hashed(key, 16)
+
+
+def span_id(*facts: str | pl.Expr) -> pl.Expr:
+    """A hash of the session's key and the facts, which are column names or expressions."""
+    return _hashed(pl.concat_str("key", *facts, separator=":"), 8)
+
+
+def _number(text: pl.Expr) -> pl.Expr:
+    """A hash of a column with few distinct values."""
+
+    def numbers(texts: pl.Series) -> pl.Series:
+        known = {t: int.from_bytes(sha256(t.encode()).digest()[:7]) for t in texts.unique()}
+        return texts.replace_strict(known, return_dtype=pl.Int64)
+
+    return text.fill_null("").map_batches(numbers, pl.Int64, is_elementwise=True)
+
+
+def _mix(*numbers: pl.Expr) -> pl.Expr:
+    """Wrapping arithmetic, because `Expr.hash` changes from one Polars version to the next."""
+    odd = pl.lit(0x9E3779B97F4A7C15, pl.UInt64)
+    mixed = pl.lit(0, pl.UInt64)
+    for number in numbers:
+        spread = (number.fill_null(0).cast(pl.Int64).reinterpret(signed=False) + 1) * odd
+        mixed = (mixed + spread.xor(spread // 2**29)) * odd
+    return mixed
+
+
+#: Names a call with tokens, whichever session holds it.
+fingerprint = pl.when(spans.total_tokens > 0).then(
+    _mix(
+        spans.call_stamp,
+        _number(pl.col("provider")),
+        _number(pl.col("model")),
+        *map(pl.col, spans.TOKENS),
+    )
+)
+#: Changes when a span that was already sent would now be sent differently, content aside.
+digest = _mix(
+    *map(pl.col, ("start", "end", "failed", "incomplete", "turn_count", "output_bytes")),
+    spans.total_tokens,
+    pl.col("parent_span_id").str.slice(1).str.to_integer(base=16),
+)

@@ -1,0 +1,61 @@
+"""When each tool call ran."""
+
+import polars as pl
+
+#: Tools carry the key of their reply.
+TURN = ["session", "stamp", "occurrence"]
+
+_answered, _duration = pl.col("answered"), pl.col("duration")
+is_unfinished = pl.col("failed").is_null()
+
+
+def timed_tools(tools: pl.DataFrame) -> pl.DataFrame:
+    """Adds `start`, `end` and `estimated`. An unfinished call has no end yet."""
+    is_nested = pl.col("suffix") != ""
+    top = _timed(_with_batch_facts(tools.filter(~is_nested)))
+    nested = tools.filter(is_nested)
+    return pl.concat([top, _timed_nested(nested, top)], how="diagonal") if nested.height else top
+
+
+def _with_batch_facts(tools: pl.DataFrame) -> pl.DataFrame:
+    """Pi stamps all results of a parallel batch when its slowest call ends."""
+    overlaps = _answered - _duration < _answered.shift() - 1
+    several = tools.join(tools.filter(pl.col("position") == 1), on=TURN, how="semi")
+    batches = (
+        several.sort("position")
+        .group_by(TURN)
+        .agg(
+            parallel=overlaps.any() | _duration.is_null().all(),
+            batch_start=_answered.min() - _duration.max(),
+        )
+    )
+    return tools.join(batches, on=TURN, how="left", maintain_order="left")
+
+
+def _timed(tools: pl.DataFrame) -> pl.DataFrame:
+    in_parallel = pl.when("parallel").then(pl.col("batch_start") + _duration)
+    end = pl.coalesce("ended", in_parallel, _answered)
+    start = pl.coalesce("started", end - _duration, "written")
+    return tools.with_columns(
+        # A rejected call's result can be older than the mark of its start.
+        start=pl.max_horizontal(pl.min_horizontal(start, end), "stamp"),
+        end=pl.when(end.is_not_null()).then(pl.max_horizontal(end, "stamp")),
+        estimated=end.is_null()
+        | (pl.col("started").is_null() & (_duration.is_null() | pl.col("parallel"))),
+    ).drop("parallel", "batch_start")
+
+
+def _timed_nested(nested: pl.DataFrame, top: pl.DataFrame) -> pl.DataFrame:
+    """A file knows only how long a nested call took, so it is drawn from the outer call's start."""
+    outer = top.select(*TURN, "position", outer_start="start", outer_call_id="call_id")
+    start = pl.coalesce("started", "outer_start")
+    return (
+        nested.join(outer, on=[*TURN, "position"], maintain_order="left")
+        .with_columns(
+            start=start,
+            end=pl.coalesce("ended", start + _duration),
+            estimated=pl.col("started").is_null() | is_unfinished,
+            parent_call_id=pl.col("outer_call_id") + pl.col("parent_suffix"),
+        )
+        .drop("outer_start", "outer_call_id")
+    )
