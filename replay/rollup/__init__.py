@@ -1,0 +1,1 @@
+"""Usage and error tables, summed from spans."""

@@ -1,0 +1,64 @@
+"""Sums spans by session and quarter hour. Every usage figure is made here and nowhere else."""
+
+from typing import Any
+
+import polars as pl
+
+from replay import spans as table
+from replay.rollup.fields import COUNTS, DIMENSIONS, MEASURES, QUARTER_MS, TOKENS
+
+_kind, _failed = pl.col("kind"), pl.col("failed")
+is_model_call = table.is_chat & pl.col("purpose").is_null()
+COUNTED = {
+    "prompts": _kind == "prompt",
+    "model_calls": is_model_call,
+    "side_calls": table.is_chat & pl.col("purpose").is_not_null(),
+    "tool_calls": _kind == "tool",
+    "tool_errors": (_kind == "tool") & _failed,
+    "provider_errors": is_model_call & _failed,
+    "aborts": is_model_call & pl.col("aborted"),
+    "failed_prompts": (_kind == "prompt") & _failed,
+    "unmetered_calls": _kind == "unmetered",
+}
+
+
+def with_dimensions(spans: pl.LazyFrame) -> pl.LazyFrame:
+    """Adds the report's keys, but for the periods."""
+    role = pl.when("subagent").then(pl.lit("subagent")).otherwise(pl.lit("main"))
+    return spans.with_columns(
+        **COUNTED,
+        session="session_id",
+        project=pl.col("cwd").replace("", None),
+        purpose=pl.coalesce("purpose", role),
+        picodollars=table.picodollars,
+    )
+
+
+def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
+    """Rows of `DIMENSIONS` and `MEASURES`. Tools multiply the rows, so they come on request."""
+    wanted = spans.select(
+        *("family", "trace_id", "session_id", "cwd", "agent", "user", "subagent", "kind"),
+        *("start", "end", "model", "provider", "purpose", "tool", "failed", "aborted"),
+        *("cost", "unmetered_times", *TOKENS),
+    )
+    rows = wanted.filter(_kind != "turn").collect().lazy()
+    unmetered = (
+        rows.filter(pl.col("unmetered_times").is_not_null())
+        .explode("unmetered_times")
+        .with_columns(start="unmetered_times", end="unmetered_times")
+        .with_columns(kind=pl.lit("unmetered"), purpose=pl.lit("compaction"))
+    )
+    counted = (part.drop("unmetered_times") for part in (rows.filter(~table.is_root), unmetered))
+    return (
+        with_dimensions(pl.concat(counted))
+        .with_columns(
+            quarter=pl.col("start") // QUARTER_MS,
+            tool="tool" if by_tool else pl.lit(None, pl.String),
+            priced=(table.total_tokens == 0) | (pl.col("cost") > 0).fill_null(False),
+        )
+        .group_by(DIMENSIONS)
+        .agg(pl.sum(*COUNTS, *TOKENS, "picodollars"), last_activity=pl.max("end"))
+        .select(*DIMENSIONS, *MEASURES)
+        .collect()
+        .rows()
+    )

@@ -1,0 +1,24 @@
+"""The names in a usage report."""
+
+PERIODS = ("day", "week", "month")
+KEYS = (*PERIODS, "session", "project", "model", "provider", "agent", "tool", "purpose", "user")
+TOKENS = ("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+COUNTS = (
+    "prompts",
+    "model_calls",
+    "side_calls",
+    "tool_calls",
+    "tool_errors",
+    "provider_errors",
+    "aborts",
+    "failed_prompts",
+    "unmetered_calls",
+)
+#: Every zone's days begin on a quarter hour, so sums this fine serve any `--tz`.
+QUARTER_MS = 15 * 60_000
+#: The columns of a row of facts. `priced` tells calls with a cost from those recorded as free.
+DIMENSIONS = (
+    *("family", "trace_id", "session", "project", "agent", "user"),
+    *("quarter", "model", "provider", "purpose", "tool", "priced"),
+)
+MEASURES = (*COUNTS, *TOKENS, "picodollars", "last_activity")

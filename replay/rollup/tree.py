@@ -1,0 +1,226 @@
+"""One session as a tree, with its subagents under the calls that started them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import polars as pl
+
+from replay import spans as table
+from replay.errors import UsageError
+from replay.job import Job
+from replay.rollup.cache import cached_facts
+from replay.trace.attributes import span_name
+
+MAX_NOTABLE = 8
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    kind: str
+    start: int
+    end: int
+    own_tokens: int
+    own_cost: float
+    #: `failed`, `aborted`, `incomplete`, or empty.
+    state: str
+    children: list["Node"] = field(default_factory=list)
+
+    def walk(self, above: tuple["Node", ...] = ()) -> Iterator[tuple["Node", ...]]:
+        """The way down to each node."""
+        yield (way := (*above, self))
+        for child in self.children:
+            yield from child.walk(way)
+
+    @cached_property
+    def totals(self) -> tuple[int, float, int]:
+        """Tokens, cost and failed calls, here and below."""
+        own = (
+            self.own_tokens,
+            self.own_cost,
+            self.state == "failed" and self.kind in ("chat", "tool"),
+        )
+        return _added([own, *(child.totals for child in self.children)])
+
+
+class Line(NamedTuple):
+    #: For each level above, whether more lines follow on it.
+    guides: tuple[bool, ...]
+    name: str
+    kind: str
+    #: Where it begins and ends, as shares of the session's active time.
+    begins: float
+    ends: float
+    milliseconds: int
+    tokens: int
+    cost: float
+    errors: int
+    state: str
+
+
+class Tree(NamedTuple):
+    session_id: str
+    trace_id: str
+    agent: str
+    project: str | None
+    root: Node
+
+    def lines(self, most: int | None = None) -> list[Line]:
+        """With `most`, about that many lines: the rest fold into their sums."""
+        ways = list(self.root.walk())
+        shown = _worth_showing(ways, most) if most else {way[-1] for way in ways}
+        share = _ActiveTime([way[-1] for way in ways if way[-1].kind in ("prompt", "chat")])
+
+        def line(guides: tuple[bool, ...], name: str, nodes: list[Node]) -> Line:
+            start, end = min(n.start for n in nodes), max(n.end for n in nodes)
+            alone = nodes[0] in shown
+            return Line(
+                *(guides, name, nodes[0].kind if alone else "fold", share(start), share(end)),
+                sum(node.end - node.start for node in nodes),
+                *_added([node.totals for node in nodes]),
+                nodes[0].state if alone else "",
+            )
+
+        def below(node: Node, guides: tuple[bool, ...]) -> Iterator[Line]:
+            if not shown.intersection(node.children):
+                yield line(
+                    guides, f"{node.name} ({_counted(node.children)})".removesuffix(" ()"), [node]
+                )
+                return
+            yield line(guides, node.name, [node])
+            runs = [list(run) for _, run in groupby(node.children, lambda n: n in shown and n)]
+            for run in runs:
+                deeper = (*guides, run is not runs[-1])
+                if run[0] in shown:
+                    yield from below(run[0], deeper)
+                else:
+                    yield line(deeper, f"… {_counted(run)}", run)
+
+        return list(below(self.root, ()))
+
+
+def find_session(job: Job, wanted: str) -> str:
+    """The trace id of `last`, or of the one session whose id or trace id begins so."""
+    selection = job.selection
+    with cached_facts(job) as db:
+        sessions = db.execute(
+            "SELECT session, trace_id, project, MAX(purpose = 'subagent'), MAX(last_activity) last"
+            " FROM facts WHERE agent = IFNULL(?, agent) GROUP BY trace_id"
+            " HAVING last >= ? AND last < ? ORDER BY 4, last DESC",
+            [selection.agent, selection.start, selection.end],
+        ).fetchall()
+    matches = sessions[:1] if wanted == "last" else [s for s in sessions if s[0] == wanted]
+    matches = matches or [s for s in sessions if s[0].startswith(wanted)]
+    matches = matches or [s for s in sessions if len(wanted) >= 8 and s[1].startswith(wanted)]
+    if not matches:
+        searched = ", ".join(job.store.intake.searched)
+        raise UsageError(f"no session matches {wanted!r}. Looked in: {searched}")
+    if len(matches) > 1:
+        listed = [f"  {name}  trace {trace[:12]}  {cwd or ''}" for name, trace, cwd, *_ in matches]
+        more = [f"  and {len(matches) - 20} more"] if len(matches) > 20 else []
+        raise UsageError("\n".join([f"{wanted!r} matches several sessions:", *listed[:20], *more]))
+    return str(matches[0][1])
+
+
+def trees(job: Job, trace_ids: list[str]) -> list[Tree]:
+    with cached_facts(job) as db:
+        marks = ", ".join("?" * len(trace_ids))
+        rows = db.execute(
+            f"SELECT DISTINCT family FROM facts WHERE trace_id IN ({marks})", trace_ids
+        )
+        families = [family for (family,) in rows]
+    found: dict[str, Tree] = {}
+    for _, spans in job.over_spans(_outline, families):
+        found |= {tree.trace_id: tree for tree in _assembled(spans)}
+    return [found[trace] for trace in trace_ids]
+
+
+def _outline(spans: pl.LazyFrame) -> pl.DataFrame:
+    kind = pl.col("kind")
+    label = pl.coalesce(
+        pl.when(kind == "prompt").then(pl.format("prompt {}", "prompt_index")),
+        pl.when(kind == "turn").then(pl.format("turn {}", "turn_seq")),
+        pl.when(kind == "tool").then("tool"),
+        pl.when(table.is_root & pl.col("subagent")).then(
+            pl.format("subagent {}", pl.coalesce("agent_id", "session_id"))
+        ),
+        pl.format("{} ({})", span_name, "purpose"),
+        span_name,
+    )
+    states = "failed", "aborted", "incomplete"
+    return table.in_order(spans.collect()).select(
+        *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
+        *("session_id", "agent", "cwd"),
+        label.alias("name"),
+        *("kind", "start", "end", table.total_tokens.alias("tokens"), pl.col("cost").fill_null(0)),
+        state=pl.coalesce(*(pl.when(state).then(pl.lit(state)) for state in states), pl.lit("")),
+    )
+
+
+def _assembled(spans: pl.DataFrame) -> list[Tree]:
+    nodes = {row[1]: Node(*row[8:]) for row in spans.iter_rows()}
+    roots = {
+        trace: Tree(session, trace, agent, cwd or None, nodes[span])
+        for trace, span, _, _, _, session, agent, cwd, *_ in spans.filter(table.is_root).iter_rows()
+    }
+    for trace, span, parent, parent_trace, parent_call, *_ in spans.iter_rows():
+        home = roots.get(trace if parent else parent_trace)
+        above = nodes.get(parent or parent_call) or (home and home.root)
+        if above and (parent or all(way[-1] is not above for way in nodes[span].walk())):
+            above.children.append(nodes[span])
+    return list(roots.values())
+
+
+def _worth_showing(ways: list[tuple[Node, ...]], most: int) -> set[Node]:
+    """Some failures and subagents, both ends of the session, and then the costliest, top down."""
+    if len(ways) <= most:
+        return {way[-1] for way in ways}
+    root = ways[0][0]
+    failures = [w for w in ways if w[-1].state == "failed" and not w[-1].children]
+    failures.sort(key=lambda way: way[-1].kind != "chat")
+    subagents = [way for way in ways[1:] if way[-1].kind == "session"]
+    shown = {root, *root.children[:2], *root.children[-2:]}
+    shown.update(*failures[: MAX_NOTABLE // 2], *subagents[:MAX_NOTABLE])
+    for way in sorted(ways, key=lambda way: (len(way), -way[-1].totals[1], -way[-1].totals[0])):
+        if len(shown) >= most * 2 // 3:  # the folds take lines too
+            break
+        shown.update(way)
+    return shown
+
+
+class _ActiveTime:
+    """An axis without the idle time between prompts, which would dwarf the work."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._starts, self._ends, self._before = [0], [0], [0]
+        for node in sorted(nodes, key=lambda node: node.start):
+            if node.start > self._ends[-1]:
+                self._before.append(self._total)
+                self._starts.append(node.start)
+                self._ends.append(node.end)
+            self._ends[-1] = max(self._ends[-1], node.end)
+
+    @property
+    def _total(self) -> int:
+        return self._before[-1] + self._ends[-1] - self._starts[-1]
+
+    def __call__(self, time: int) -> float:
+        at = bisect_right(self._starts, time) - 1
+        return (self._before[at] + min(time, self._ends[at]) - self._starts[at]) / (
+            self._total or 1
+        )
+
+
+def _added(totals: list[tuple[int, float, int]]) -> tuple[int, float, int]:
+    tokens, cost, errors = zip(*totals, strict=True)
+    return sum(tokens), sum(cost), sum(errors)
+
+
+def _counted(nodes: list[Node]) -> str:
+    kinds = [{"chat": "call", "session": "subagent"}.get(node.kind, node.kind) for node in nodes]
+    counts = ((kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
+    return ", ".join(f"{count} {kind}{'s' * (count != 1)}" for count, kind in counts)

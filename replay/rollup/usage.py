@@ -1,0 +1,137 @@
+"""The usage report: the cached facts, grouped as asked."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from replay.errors import UsageError
+from replay.job import Job
+from replay.rollup.cache import cached_facts
+from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, TOKENS
+from replay.rollup.filters import Filters
+from replay.rollup.prices import Prices
+from replay.selection import Selection, midnight
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Row = dict[str, Any]
+
+_ALL_TOKENS = " + ".join(TOKENS)
+_FIELDS = {
+    "sessions": "COUNT(DISTINCT trace_id)",
+    **{name: f"IFNULL(SUM({name}), 0)" for name in (*COUNTS, *TOKENS)},
+    "total_tokens": f"IFNULL(SUM({_ALL_TOKENS}), 0)",
+    "cost": "TOTAL(picodollars) / 1e12",
+    "unpriced_tokens": f"IFNULL(SUM({_ALL_TOKENS}) FILTER (WHERE NOT priced), 0)",
+    "last_activity": "MAX(last_activity)",
+}
+_ESTIMATES = {
+    "estimated_cost": "TOTAL({})".format(" + ".join(f"{name} * per_{name}" for name in TOKENS)),
+    "estimated_tokens": f"IFNULL(SUM({_ALL_TOKENS}) FILTER (WHERE per_output_tokens NOT NULL), 0)",
+}
+
+
+class Usage(NamedTuple):
+    by: tuple[str, ...]
+    rows: list[Row]
+    total: Row
+    timezone: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.by, *self.total]
+
+    def frame(self) -> "pl.DataFrame":
+        import polars as pl
+
+        def dtype(name: str) -> type[pl.DataType]:
+            if name.endswith("cost"):
+                return pl.Float64
+            return pl.String if name in (*KEYS, "last_activity") else pl.Int64
+
+        return pl.DataFrame(self.rows, {name: dtype(name) for name in self.columns})
+
+
+def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:
+    keys = tuple(dict.fromkeys(map(str.strip, by.split(",") if isinstance(by, str) else by)))
+    for key in keys:
+        if key not in KEYS:
+            raise UsageError(f"unknown key {key!r}. Accepted: {', '.join(KEYS)}")
+    return keys
+
+
+def usage(job: Job, by: tuple[str, ...], where: Filters, prices: Prices | None = None) -> Usage:
+    selection = job.selection
+    fields = _FIELDS | (_ESTIMATES if prices else {})
+    with cached_facts(job, by_tool="tool" in (*by, *where)) as db:
+        conditions = ["+quarter BETWEEN :start AND :end - 1"]  # the plus spares the index
+        values: Row = {"start": selection.start // QUARTER_MS, "end": selection.end // QUARTER_MS}
+        values["user"] = job.user
+        for key, wanted in where.items():
+            values[key] = json.dumps(list(wanted))
+            conditions.append(f"{key} IN (SELECT value FROM json_each(:{key}))")
+        joins = _join_prices(db, prices) if prices else ""
+        days = _join_days(db, selection) if set(by) & set(PERIODS) else "facts"
+
+        def rows(keys: tuple[str, ...]) -> Iterator[Row]:
+            columns = [_column(key) for key in keys]
+            cursor = db.execute(
+                f"SELECT {', '.join([*columns, *fields.values()])}"
+                f" FROM {days if keys else 'facts'} {joins}"
+                f" WHERE {' AND '.join(conditions)}"
+                + (f" GROUP BY {', '.join(columns)}" if keys else ""),
+                values,
+            )
+            return (dict(zip((*keys, *fields), row, strict=True)) for row in cursor)
+
+        grouped, [total] = _in_reading_order(list(rows(by)), by), rows(())
+    for row in (*grouped, total):
+        if row["last_activity"]:
+            row["last_activity"] = selection.moment(row["last_activity"]).isoformat("T", "seconds")
+    return Usage(by, grouped, total, selection.zone_name)
+
+
+def _column(key: str) -> str:
+    return "IFNULL(user, :user)" if key == "user" else key
+
+
+def _in_reading_order(rows: list[Row], by: tuple[str, ...]) -> list[Row]:
+    """Time runs forward, and within it the costliest comes first."""
+    periods = [key for key in by if key in PERIODS]
+    return sorted(
+        rows,
+        key=lambda row: (
+            [row[period] for period in periods],
+            [-row[field] for field in ("cost", "total_tokens", "tool_calls")],
+        ),
+    )
+
+
+def _join_days(db: sqlite3.Connection, selection: Selection) -> str:
+    span = db.execute("SELECT (SELECT MIN(quarter) FROM facts), (SELECT MAX(quarter) FROM facts)")
+    day, last = (
+        selection.moment((quarter or 0) * QUARTER_MS).date() for quarter in span.fetchone()
+    )
+    days, opens = [], 0
+    while day <= last:
+        monday = day - timedelta(day.weekday())
+        labels = day.isoformat(), monday.isoformat(), day.isoformat()[:7]
+        day += timedelta(1)
+        closes = midnight(day, selection.zone) // QUARTER_MS
+        days.append((opens, closes, *labels))
+        opens = closes
+    db.execute("CREATE TEMP TABLE days (opens, closes, day, week, month)")
+    db.executemany("INSERT INTO days VALUES (?, ?, ?, ?, ?)", days)
+    return "days CROSS JOIN facts ON quarter >= opens AND quarter < closes"
+
+
+def _join_prices(db: sqlite3.Connection, prices: Prices) -> str:
+    free = db.execute("SELECT DISTINCT provider, model FROM facts WHERE NOT priced").fetchall()
+    rates = [(*names, *found) for names in free if (found := prices.rates(*names))]
+    columns = ", ".join(f"per_{name}" for name in TOKENS)
+    db.execute(f"CREATE TEMP TABLE prices (of_provider, of_model, {columns})")
+    db.executemany("INSERT INTO prices VALUES (?, ?, ?, ?, ?, ?)", rates)
+    return "LEFT JOIN prices ON NOT priced AND of_provider IS provider AND of_model IS model"
