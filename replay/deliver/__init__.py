@@ -1,0 +1,1 @@
+"""Takes spans off the machine: to a backend, or into a bundle."""

@@ -1,0 +1,60 @@
+"""What an upload did."""
+
+from typing import NamedTuple
+
+from replay.store.store import Intake
+
+
+class Field(NamedTuple):
+    key: str
+    spans: int
+    example: object
+
+
+class Account(NamedTuple):
+    """Counts of spans, unless the name says otherwise."""
+
+    destination: str
+    dry_run: bool
+    intake: Intake
+    sessions: int = 0
+    #: In a dry run, what would be sent.
+    sent: int = 0
+    already_there: int = 0
+    #: Not final yet.
+    held_back: int = 0
+    traced_live: int = 0
+    #: Those of them in sessions that this run looked at.
+    newly_live: int = 0
+    rejected: int = 0
+    rejected_earlier: int = 0
+    #: Sent before, and different now. They are not sent again.
+    changed: int = 0
+    #: Sent although they may have been stored already.
+    in_doubt: int = 0
+    #: Due, but left for the next run.
+    unsent: int = 0
+    excluded_sessions: int = 0
+    requests: int = 0
+    #: With the intake's, what keeps `exit_code` from being 0.
+    problems: tuple[str, ...] = ()
+    exit_code: int = 0
+    #: On request, the attributes that a dry run would send.
+    fields: tuple[Field, ...] = ()
+
+    @property
+    def all_problems(self) -> list[str]:
+        return [*self.intake.problems, *self.problems]
+
+    def summary(self) -> dict[str, object]:
+        fields, intake = self._asdict(), self.intake
+        del fields["intake"], fields["newly_live"]
+        return {
+            "files": intake.files,
+            "files_read": intake.files_read,
+            "files_skipped": intake.files_skipped,
+            "lines_skipped": intake.lines_skipped,
+            **fields,
+            "problems": self.all_problems,
+            "fields": [field._asdict() for field in self.fields],
+        }

@@ -1,0 +1,106 @@
+"""Writes what an upload would send into one file."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from replay import disk
+from replay import spans as table
+from replay.deliver.destination import JSON, project_resource
+from replay.deliver.outgoing import outgoing
+from replay.deliver.parcels import Packer
+from replay.job import Job
+from replay.sources import bundle
+from replay.sources.discovery import is_url
+from replay.store.store import Intake
+from replay.trace.attributes import without_untold_text
+from replay.trace.finality import Horizon
+
+
+class Export(NamedTuple):
+    intake: Intake
+    sessions: int
+    spans: int
+    held_back: int
+    excluded_sessions: int
+    content: bool
+
+
+def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
+    with tempfile.TemporaryDirectory(prefix="export-", dir=job.store.folder) as scratch:
+        sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
+        for batch in outgoing(job, job.families(), Horizon.at(time.time(), settle), "Exporting"):
+            final = batch.spans.filter("final").select(table.SCHEMA.names())
+            sorter.add(without_untold_text(final))
+            held_back += batch.spans.height - final.height
+            excluded += sum(batch.excluded.values())
+        local = Path(scratch, "export") if is_url(target) else Path(target)
+        with disk.output(local) as file:
+            if as_otlp_json:
+                manifest = bundle.new_manifest()
+                packer = Packer(JSON, project_resource(job.store.config.get("FI_PROJECT_NAME")))
+                parts = bundle.describe(sorter.parts(), manifest)
+                for parcel in packer.parcels(parts, job.store.workers, one_trace=False):
+                    file.write(packer.body(parcel) + b"\n")
+            else:
+                manifest = bundle.write_bundle(file, sorter.parts())
+        if is_url(target):
+            from replay.sources import remote
+
+            remote.put(local, target)
+    counts = manifest.sessions, manifest.spans, held_back, excluded
+    return Export(job.store.intake, *counts, manifest.content)
+
+
+class _Sorter:
+    """Puts all sessions in one order, on disk, so that the file does not depend on the batches."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        #: For each session: its start, its trace id, its file, its first row there, its rows.
+        self._sessions: list[tuple[int, str, Path, int, int]] = []
+
+    def add(self, spans: pl.DataFrame) -> None:
+        """Each session's spans are together, and in order."""
+        file = self._folder / f"{len(self._sessions)}.parquet"
+        if spans.height:
+            spans.write_parquet(file, compression="lz4", statistics=False, row_group_size=30_000)
+        sessions = spans.select("trace_id", "start").with_row_index().group_by("trace_id")
+        found = sessions.agg(pl.min("start", "index"), pl.len())
+        self._sessions += [(at, trace, file, row, n) for trace, at, row, n in found.iter_rows()]
+
+    def parts(self) -> Iterator[pl.DataFrame]:
+        runs: list[tuple[Path, int, int]] = []
+        room = bundle.PART_SPANS
+        for _, _, file, first, rows in sorted(self._sessions):
+            while rows:
+                taken = min(rows, room)
+                runs.append((file, first, taken))
+                first, rows, room = first + taken, rows - taken, room - taken
+                if not room:
+                    yield _gathered(runs)
+                    runs, room = [], bundle.PART_SPANS
+        if runs:
+            yield _gathered(runs)
+
+
+def _gathered(runs: list[tuple[Path, int, int]]) -> pl.DataFrame:
+    """Reads each file once, and only from the first row wanted to the last."""
+    ranges: dict[Path, tuple[int, int]] = {}
+    joined: list[tuple[Path, int, int]] = []
+    for file, first, rows in runs:
+        low, high = ranges.get(file, (first, first))
+        ranges[file] = min(low, first), max(high, first + rows)
+        if joined and joined[-1][0] == file and sum(joined[-1][1:]) == first:
+            _, first, before = joined.pop()
+            rows += before
+        joined.append((file, first, rows))
+    loaded = {
+        file: pl.scan_parquet(file, glob=False).slice(low, high - low).collect()
+        for file, (low, high) in ranges.items()
+    }
+    return pl.concat(loaded[file].slice(first - ranges[file][0], n) for file, first, n in joined)

@@ -1,0 +1,68 @@
+"""When and where Future AGI's own live extension was installed.
+
+It gives its spans random ids, so uploading what it has traced would count that twice.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from replay import disk
+from replay.agents import AGENTS
+from replay.config import Config
+from replay.errors import ReplayError
+from replay.sources.folders import agent_folders
+
+FORMAT = 1
+EXTENSION = "futureagi-otlp.ts"
+
+
+class Stay(NamedTuple):
+    """A stretch of time, in epoch milliseconds, for which the extension was in one folder."""
+
+    path: str
+    agent: str
+    #: None for the user's own folders, which serve every project.
+    project: str | None
+    since: int
+    until: int | None
+
+
+def live_stays(config: Config, projects: Iterable[str]) -> list[Stay]:
+    """Looks for the extension now, and remembers: it may be gone when its sessions are sent."""
+    file = config.home / "live-extension.json"
+    try:
+        known = [Stay(*stay) for stay in json.loads(file.read_bytes())["stays"]]
+    except FileNotFoundError:
+        known = []
+    except (ValueError, KeyError, TypeError):
+        raise ReplayError(f"{file} is damaged. Delete it to forget past live tracing") from None
+    stays = [_ended_if_gone(stay) for stay in known]
+    ongoing = {(stay.path, stay.agent) for stay in stays if stay.until is None}
+    stays += [stay for stay in _installed(config, projects) if stay[:2] not in ongoing]
+    if stays != known:
+        disk.private_folder(config.home)
+        disk.write(file, json.dumps({"format": FORMAT, "stays": stays}, indent=1).encode())
+    return stays
+
+
+def _installed(config: Config, projects: Iterable[str]) -> Iterator[Stay]:
+    projects = [project for project in projects if os.path.isdir(project)]
+    for agent in AGENTS.values():
+        homes: dict[str, str | None] = {os.path.join(p, agent.project_folder): p for p in projects}
+        homes |= dict.fromkeys(map(str, agent_folders(config, agent.name)))
+        for home, project in homes.items():
+            for folder in agent.extension_folders:
+                if os.path.exists(path := os.path.join(home, folder, EXTENSION)):
+                    yield Stay(path, agent.name, project, os.lstat(path).st_mtime_ns // 10**6, None)
+
+
+def _ended_if_gone(stay: Stay) -> Stay:
+    """Deleting a file touches its folder, so that time is the latest at which it can have gone."""
+    if stay.until is not None or os.path.exists(stay.path):
+        return stay
+    folder = os.path.dirname(stay.path)
+    gone = os.path.getmtime(folder) if os.path.isdir(folder) else time.time()
+    return stay._replace(until=round(gone * 1000))

@@ -1,0 +1,160 @@
+"""Decides what to do with each span, from the ledger and from what the backend says it has."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+import polars as pl
+
+from replay import spans as table
+from replay.agents import AGENTS
+from replay.deliver.ledger import COLUMNS, State
+from replay.deliver.live import Stay
+from replay.deliver.readback import Reading
+from replay.trace import ids
+
+col = pl.col
+_STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
+_PROMPT = ["trace_id", "prompt_index"]
+_SHARES_LIVE_IDS = col("agent").is_in([a.name for a in AGENTS.values() if a.shares_live_trace_ids])
+
+
+class Fate(StrEnum):
+    SEND = "send"
+    THERE = "there"
+    #: Not final yet.
+    HELD = "held"
+    LIVE = "live"
+    #: Rejected in an earlier run.
+    SET_ASIDE = "set_aside"
+
+
+def is_fate(fate: Fate) -> pl.Expr:
+    return col("fate") == fate.value
+
+
+def _in_state(*states: State) -> pl.Expr:
+    return col("state").is_in([state.value for state in states])
+
+
+def _among(name: str, rows: pl.DataFrame) -> pl.Expr:
+    return col(name).is_in(rows[name].drop_nulls().implode()).fill_null(False)
+
+
+is_delivered = _in_state(State.ACCEPTED, State.UNCHECKED, State.DOUBT)
+
+
+def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans.with_columns(
+        called=pl.when(table.total_tokens > 0).then(table.call_stamp),
+        fingerprint=ids.fingerprint,
+        digest=ids.digest,
+        covers=pl.when(table.is_root).then(table.coverage),
+        again=False,
+    )
+
+
+def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
+    """Makes these entries due again. They stay, since a root's first start must not be lost."""
+    due = pl.when(which & ~_in_state(State.LIVE)).then(pl.lit(State.GAP.value))
+    return history.with_columns(state=due.otherwise("state"))
+
+
+def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -> pl.DataFrame:
+    """Adds `fate`, `changed` and `blind`, and gives a root the start it was first sent with."""
+    delivered = history.filter(is_delivered)
+    sent = delivered.group_by("span_id").agg(covered=pl.max("covers"), was=pl.last("digest"))
+    roots = history.filter(col("covers").is_not_null())
+    roots = roots.group_by("span_id").agg(first_start=pl.first("start"))
+    was_sent = col("was").is_not_null()
+    has_grown = (col("covers") > col("covered")).fill_null(False)
+    live = history.filter(_in_state(State.LIVE) & (not include_live))
+    fate = pl.coalesce(
+        pl.when(condition).then(pl.lit(fate.value))
+        for condition, fate in (
+            ((was_sent & ~has_grown) | _among("fingerprint", delivered), Fate.THERE),
+            (~col("final"), Fate.HELD),
+            (_among("span_id", history.filter(_in_state(State.REJECTED))), Fate.SET_ASIDE),
+            (_among("span_id", live), Fate.LIVE),
+            (pl.lit(True), Fate.SEND),
+        )
+    )
+    start = pl.coalesce("first_start", "start")
+    return (
+        spans.join(sent, on="span_id", how="left", maintain_order="left")
+        .join(roots, on="span_id", how="left", maintain_order="left")
+        .with_columns(
+            fate=fate,
+            changed=was_sent & ~table.is_root & (col("was") != col("digest")),
+            again=was_sent | _among("span_id", history.filter(_in_state(State.GAP))),
+            blind=~was_sent & _among("span_id", history.filter(_in_state(State.BLIND_RETRY))),
+            start=start,
+            end=pl.max_horizontal(start, "end"),
+        )
+        .drop("covered", "was", "first_start")
+    )
+
+
+def stored_spans(readings: Mapping[str, Reading]) -> pl.DataFrame:
+    rows = [
+        (trace, span_id, *span)
+        for trace, reading in readings.items()
+        for span_id, span in (reading or {}).items()
+    ]
+    return pl.DataFrame(rows, _STORED, orient="row")
+
+
+def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """Ledger entries for what the backend has, though this ledger never sent it."""
+    unsent = spans.filter(
+        ~is_fate(Fate.THERE), ~is_fate(Fate.LIVE), ~(table.is_root & col("again"))
+    )
+    found = stored.select("span_id", stored_start="start", others=pl.len().over("trace_id") - 1)
+    same_id = unsent.join(found, on="span_id").with_columns(
+        start=pl.when(table.is_root).then(pl.coalesce("stored_start", "start")).otherwise("start"),
+        covers=pl.when(table.is_root).then(pl.min_horizontal("covers", "others")),
+    )
+    # The call went out under another id: while another session owned it, or traced live.
+    foreign = stored.filter(~_among("span_id", spans))
+    same_call = (
+        unsent.filter(col("fingerprint").is_not_null(), ~_among("span_id", stored))
+        .drop("trace_id", "span_id")
+        .with_columns(tokens=table.total_tokens)
+        .join(foreign, on=["start", "tokens"])
+    )
+    return pl.concat([same_id.select(COLUMNS), same_call.select(COLUMNS)])
+
+
+def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:
+    """The prompts during which the backend has another's spans, and none of ours."""
+    foreign = stored.filter(~_among("span_id", spans), ~_among("span_id", history))
+    ours = spans.filter(_among("span_id", stored))
+    prompts = spans.filter(col("kind") == "prompt", is_fate(Fate.SEND), _SHARES_LIVE_IDS)
+    prompts = prompts.join(ours, on=_PROMPT, how="anti").select(*_PROMPT, "start", "end")
+    times = foreign.select("trace_id", at="start")
+    during = prompts.join(times, on="trace_id").filter(
+        col("at").is_between(col("start"), col("end")).fill_null(True)
+    )
+    return spans.filter(is_fate(Fate.SEND)).join(during, on=_PROMPT, how="semi")
+
+
+def with_presumed_live(spans: pl.DataFrame, stays: list[Stay], read: list[str]) -> pl.DataFrame:
+    """Where reading cannot tell, hold back the prompts that began while the extension was there."""
+    if stays:
+        installed = pl.any_horizontal(
+            (col("agent") == stay.agent)
+            & (col("cwd") == stay.project if stay.project else col("cwd").is_not_null())
+            & col("start").is_between(stay.since, stay.until or 2**62)
+            for stay in stays
+        )
+        told = _SHARES_LIVE_IDS & col("trace_id").is_in(read)
+        began = ((col("kind") == "prompt") & installed & ~told).any().over(_PROMPT)
+        spans = _turned_live(spans, began)
+    if spans.select(is_fate(Fate.LIVE).any()).item():
+        nothing_below = (table.is_root | is_fate(Fate.LIVE) | is_fate(Fate.HELD)).all()
+        spans = _turned_live(spans, nothing_below.over("trace_id"))
+    return spans
+
+
+def _turned_live(spans: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
+    live = pl.when(which & is_fate(Fate.SEND)).then(pl.lit(Fate.LIVE.value))
+    return spans.with_columns(fate=live.otherwise("fate"))
