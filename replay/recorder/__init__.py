@@ -1,0 +1,1 @@
+"""The extension that records raw events, its installer, and sealing."""

@@ -1,0 +1,99 @@
+"""Puts the recorder where an agent loads it, and takes it away again."""
+
+import hashlib
+import json
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replay import disk
+from replay.agents import AGENTS
+from replay.config import Config
+from replay.errors import ReplayError
+from replay.sources.error_kinds import ERROR_KINDS
+from replay.sources.folders import agent_folders
+
+FILE_NAME = "replay-recorder.ts"
+_SIGNATURE = b"// Installed by replay."
+_SETTINGS = re.compile(r'(const SETTINGS: Settings = JSON\.parse\()(".*")(\);)')
+_TEMPLATE = Path(__file__).with_name("recorder.ts")
+
+
+class Slot(NamedTuple):
+    """A place for the recorder."""
+
+    agent: str
+    path: Path
+
+    @property
+    def is_taken(self) -> bool:
+        return self.path.exists() or self.path.is_symlink()
+
+    @property
+    def is_ours(self) -> bool:
+        return self.path.is_file() and _SIGNATURE in self.path.read_bytes()[:64]
+
+    def settings(self) -> dict[str, Any]:
+        found = _SETTINGS.search(self.path.read_text(encoding="utf-8"))
+        return dict(json.loads(json.loads(found[2]))) if found else {}
+
+    @property
+    def is_current(self) -> bool:
+        texts = (file.read_text(encoding="utf-8") for file in (self.path, _TEMPLATE))
+        return len({_SETTINGS.sub("", text) for text in texts}) == 1
+
+
+def agents_found(config: Config) -> list[str]:
+    return [
+        agent
+        for agent in AGENTS
+        if shutil.which(agent) or any(folder.is_dir() for folder in agent_folders(config, agent))
+    ]
+
+
+def slot_of(config: Config, agent: str, project: Path | None) -> Slot:
+    profile = AGENTS[agent]
+    folder = project / profile.project_folder if project else agent_folders(config, agent)[0]
+    return Slot(agent, folder / profile.recorder_folder / FILE_NAME)
+
+
+def failure_notes(config: Config) -> list[Path]:
+    """The second serves when REPLAY_HOME is full or cannot be written."""
+    name = hashlib.sha256(bytes(config.home)).hexdigest()[:12]
+    elsewhere = Path(tempfile.gettempdir(), f"replay-recorder-{name}.json")
+    return [config.home / "recorder-failure.json", elsewhere]
+
+
+def install(config: Config, slot: Slot) -> None:
+    _require_ours(slot)
+    settings = {
+        "agent": slot.agent,
+        "python": sys.executable,
+        "home": str(config.home),
+        "failureNotes": [str(note) for note in failure_notes(config)],
+        "errorKinds": ERROR_KINDS,
+        "intentArguments": {name: agent.intent_argument for name, agent in AGENTS.items()},
+    }
+    literal = json.dumps(json.dumps(settings))
+    source = _SETTINGS.sub(lambda m: m[1] + literal + m[3], _TEMPLATE.read_text(encoding="utf-8"))
+    disk.private_folder(config.recordings)
+    slot.path.parent.mkdir(parents=True, exist_ok=True)
+    disk.write(slot.path, source.encode())
+    for note in failure_notes(config):
+        note.unlink(missing_ok=True)
+
+
+def uninstall(slot: Slot) -> bool:
+    """False if there was nothing to remove."""
+    _require_ours(slot)
+    was_there = slot.is_taken
+    slot.path.unlink(missing_ok=True)
+    return was_there
+
+
+def _require_ours(slot: Slot) -> None:
+    if slot.is_taken and not slot.is_ours:
+        raise ReplayError(f"{slot.path} is not replay's file, and was left alone")

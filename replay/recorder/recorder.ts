@@ -1,0 +1,269 @@
+// Installed by replay. `replay install` rewrites this file, and `replay uninstall` removes it.
+//
+// Appends each event of a Pi or Oh My Pi session to a journal, and has the journal sealed into
+// Parquet when the session ends. It only observes, and none of its failures reaches the agent.
+
+import { spawn } from "node:child_process";
+import { appendFileSync, mkdirSync, readFileSync, realpathSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+
+interface Settings {
+  agent: string;
+  python: string;
+  home: string;
+  /** Where a failure is noted: the first place that can be written. */
+  failureNotes: string[];
+  errorKinds: Record<string, string>;
+  intentArguments: Record<string, string | null>;
+}
+// The agents' own objects. Their shapes change between versions, so every field may be missing.
+type Loose = Record<string, any>;
+interface Api {
+  on(name: string, handler: (event: Loose, ctx: Loose) => void): void;
+}
+
+const SETTINGS: Settings = JSON.parse("{}");
+const FORMAT = 1;
+const MAX_TEXT = 65_536;
+const STARTS = ["session_start", "session_switch", "session_branch"];
+const SHARED_EVENTS = [
+  "session_start", "session_shutdown", "session_compact", "session_tree",
+  "agent_start", "agent_end", "turn_start", "message_end",
+  "tool_execution_start", "tool_execution_end",
+];
+// Each agent works differently once it has a handler for certain events: Pi for `turn_end`,
+// omp for `session_before_*`.
+const OWN_EVENTS: Record<string, string[]> = {
+  pi: [
+    "agent_settled", "session_info_changed", "model_select",
+    "session_before_compact", "session_before_tree", "session_compact_failed",
+  ],
+  omp: [
+    "session_switch", "session_branch", "turn_end",
+    "auto_retry_start", "auto_retry_end", "auto_compaction_start", "auto_compaction_end",
+  ],
+};
+
+export default function record(api: Api): void {
+  // omp also loads what was installed for Pi, when one folder serves both.
+  const agent = "pi" in api && "logger" in api ? "omp" : SETTINGS.agent;
+  const capture = /^(1|true|yes|on)$/i.test(process.env.FI_CAPTURE_CONTENT?.trim() ?? "");
+  const summarize = new Summarizer(agent, capture);
+  const journals = new Map<string, Journal>();
+
+  function observe(type: string, event: Loose, ctx: Loose): void {
+    const time = Date.now();
+    const id: string = ctx.sessionManager.getSessionId();
+    const starts = STARTS.includes(type);
+    if (starts) {
+      // omp reports no shutdown for the session that it switches away from.
+      for (const [other, journal] of journals) if (other !== id && type !== "session_start") journal.end();
+    }
+    let journal = journals.get(id);
+    if (!journal || (starts && journal.ended)) {
+      journal = new Journal(time, summarize.session(id, ctx));
+      journals.set(id, journal);
+    }
+    journal.append(type, time, summarize.event(type, event, ctx));
+    if (type === "session_shutdown") journal.end();
+  }
+
+  for (const type of [...SHARED_EVENTS, ...(OWN_EVENTS[agent] ?? [])]) {
+    api.on(type, (event, ctx) => {
+      try {
+        observe(type, event, ctx);
+      } catch (error) {
+        noteFailure("record an event", error);
+      }
+    });
+  }
+}
+
+class Journal {
+  ended = false;
+  private readonly path: string;
+  private seq = 0;
+  /** Goes before the next line, until a write has succeeded. */
+  private owed: string;
+
+  constructor(time: number, session: Loose) {
+    const name = `${time}-${process.pid}-${Math.random().toString(36).slice(2, 10)}.journal`;
+    this.path = join(SETTINGS.home, "recordings", name);
+    this.owed = this.line("recording", time, session);
+  }
+
+  append(type: string, time: number, data: Loose): void {
+    const text = this.owed + this.line(type, time, data);
+    try {
+      if (this.owed) mkdirSync(dirname(this.path), { recursive: true, mode: 0o700 });
+      // By name each time: an event that comes after sealing starts the journal again.
+      appendFileSync(this.path, text, { mode: 0o600 });
+      this.owed = "";
+    } catch (error) {
+      this.owed ||= "\n"; // closes a half-written line
+      throw error;
+    }
+  }
+
+  end(): void {
+    if (this.ended) return;
+    this.ended = true;
+    spawn(SETTINGS.python, ["-P", "-m", "replay.recorder.sealing", this.path], {
+      cwd: SETTINGS.home,
+      env: { ...process.env, REPLAY_HOME: SETTINGS.home },
+      detached: true,
+      stdio: "ignore",
+      windowsHide: true,
+    })
+      .on("error", (error) => noteFailure("start Python", error))
+      .unref();
+  }
+
+  private line(type: string, time: number, data: Loose): string {
+    return `${JSON.stringify({ type, seq: this.seq++, time, data })}\n`;
+  }
+}
+
+/** Copies only the fields that it names, so whatever an agent adds later stays unrecorded. */
+class Summarizer {
+  private readonly agent: string;
+  private readonly capture: boolean;
+
+  constructor(agent: string, capture: boolean) {
+    this.agent = agent;
+    this.capture = capture;
+  }
+
+  session(id: string, ctx: Loose): Loose {
+    const manager = ctx.sessionManager;
+    return {
+      format: FORMAT,
+      agent: this.agent,
+      content: this.capture,
+      header: { id, cwd: ctx.cwd, ...pick(manager.getHeader?.(), "timestamp cwd parentSession") },
+      sessionFile: manager.getSessionFile?.(),
+      mode: ctx.mode,
+      version: agentVersion(),
+      identity: pick(ctx.agent, "kind id name depth parentId"),
+      text: this.content(manager.getSessionName?.()),
+    };
+  }
+
+  event(type: string, event: Loose, ctx: Loose): Loose {
+    const data = pick(event, "turnIndex aborted willContinue willRetry attempt delayMs success parentToolCallId") ?? {};
+    if (/^[\w-]{1,32}$/.test(event.reason ?? "")) data.reason = event.reason;
+    if (ctx.signal?.aborted) data.signalAborted = true;
+    switch (type) {
+      case "message_end":
+        return { ...data, message: this.message(event.message) };
+      case "tool_execution_start":
+        return { ...data, call: this.call({ id: event.toolCallId, name: event.toolName, arguments: event.args }) };
+      case "tool_execution_end": {
+        const result = { ...pick(event, "isError durationMs"), content: event.result?.content };
+        return { ...data, call: { id: event.toolCallId, name: event.toolName }, message: this.message(result) };
+      }
+      case "session_compact":
+      case "session_tree": {
+        const entry = event.compactionEntry ?? event.summaryEntry;
+        const facts = pick(entry, "type timestamp fromHook fromExtension");
+        return { ...data, entry: entry && { ...facts, usage: usage(entry.usage) } };
+      }
+      case "session_info_changed":
+        return { ...data, text: this.content(event.name) };
+    }
+    const model = type === "model_select" ? event.model : STARTS.includes(type) ? ctx.model : undefined;
+    return { ...data, provider: model?.provider, model: model?.id };
+  }
+
+  private message(message: Loose): Loose {
+    if (message.role && !["user", "assistant", "toolResult"].includes(message.role)) {
+      return pick(message, "role timestamp")!;
+    }
+    const blocks: Loose[] = Array.isArray(message.content) ? message.content : [{ type: "text", text: message.content }];
+    const text = blocks.filter((block) => block?.type === "text").map((block) => block.text).join("\n");
+    const calls = blocks.filter((block) => block?.type === "toolCall").map((block) => this.call(block));
+    const failed = message.stopReason === "error";
+    return {
+      ...pick(message, "role timestamp steering toolCallId toolName isError api provider model stopReason"),
+      ...pick(message, "responseId responseModel thinkingLevel durationMs duration completedAt ttft errorStatus"),
+      usage: usage(message.usage),
+      textBytes: Buffer.byteLength(text),
+      content: this.content(text) ? [{ type: "text", text: this.content(text) }, ...calls] : calls,
+      errorKind: failed ? errorKind(message) : undefined,
+      errorMessage: failed ? this.content(message.errorMessage) : undefined,
+      details: message.toolName === "task" ? { results: subagents(message.details) } : undefined,
+    };
+  }
+
+  private call(block: Loose): Loose {
+    const intent = SETTINGS.intentArguments[this.agent];
+    const json = JSON.stringify(intent ? { ...block.arguments, [intent]: undefined } : block.arguments) ?? "";
+    return {
+      type: "toolCall",
+      ...pick(block, "id name"),
+      argumentsBytes: Buffer.byteLength(json),
+      text: this.content(json),
+      intent: this.content(block.intent),
+    };
+  }
+
+  private content(text: unknown): string | undefined {
+    return this.capture && typeof text === "string" && text ? text.slice(0, MAX_TEXT) : undefined;
+  }
+}
+
+/** The named fields that are plain values. */
+function pick(source: Loose | null | undefined, names: string): Loose | undefined {
+  if (!source) return undefined;
+  const picked: Loose = {};
+  for (const name of names.split(" ")) if (typeof source[name] !== "object") picked[name] = source[name];
+  return picked;
+}
+
+function usage(source: Loose | undefined): Loose | undefined {
+  const amounts = "input output cacheRead cacheWrite";
+  return source && { ...pick(source, `${amounts} reasoning reasoningTokens`), cost: pick(source.cost, `${amounts} total`) };
+}
+
+function subagents(details: Loose | undefined): unknown[] {
+  return [details?.results, details?.progress].flat().filter(Boolean).map((child) => pick(child, "id"));
+}
+
+function errorKind(message: Loose): string {
+  const text = `${message.errorStatus || ""} ${message.errorMessage ?? ""}`.trim().slice(0, 2000);
+  const kinds = Object.entries(SETTINGS.errorKinds);
+  return kinds.find(([, pattern]) => new RegExp(pattern, "i").test(text))?.[0] ?? "other";
+}
+
+/** Neither agent tells an extension its version, but the package that was started does. */
+function agentVersion(): string | undefined {
+  let folder = "";
+  for (let level = 0; level < 3; level++) {
+    try {
+      folder = dirname(folder || realpathSync(process.argv[1] ?? ""));
+      const found = JSON.parse(readFileSync(join(folder, "package.json"), "utf8"));
+      if (found.name.endsWith("/pi-coding-agent")) return found.version;
+    } catch {
+      // not at this level
+    }
+  }
+  return undefined;
+}
+
+const noted = new Set<string>();
+
+/** For `replay status`. Only the error's code is kept, since its text may quote the session. */
+function noteFailure(action: string, error: unknown): void {
+  if (noted.has(action)) return;
+  noted.add(action);
+  const cause = (error as Loose)?.code ?? (error as Loose)?.name;
+  const note = JSON.stringify({ time: Date.now(), problem: `could not ${action} (${cause})` });
+  for (const [index, path] of SETTINGS.failureNotes.entries()) {
+    try {
+      // Later places are shared with other users, so nothing there is written through.
+      return writeFileSync(path, note, { mode: 0o600, flag: index ? "wx" : "w" });
+    } catch {
+      // try the next place
+    }
+  }
+}
