@@ -1,0 +1,77 @@
+"""The command line. Each command is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+from replay import __version__
+
+COMMANDS = {
+    "upload": "Send the spans that the destination lacks",
+    "report": "Sum up usage, cost and errors",
+    "show": "Draw one session as a tree",
+    "export": "Write a bundle to carry across an air gap",
+    "inspect": "Check a bundle and list what it holds",
+    "verify": "Ask the backend what it has stored",
+    "install": "Install the recorder extension",
+    "uninstall": "Remove the recorder extension",
+    "status": "Tell what is set up, what is pending and what is wrong",
+    "schedule": "Print or install the nightly job",
+    "demo": "Upload the sample sessions into a built-in receiver",
+}
+
+
+def parser_for(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"replay {command}", description=f"{COMMANDS[command]}.")
+    import_module(f"replay.cli.{command}").add_arguments(parser)
+    return parser
+
+
+def main() -> int:
+    """Only the chosen command is imported, which keeps start-up short."""
+    width = max(map(len, COMMANDS))
+    listing = [f"  {name:<{width}}  {summary}" for name, summary in COMMANDS.items()]
+    parser = argparse.ArgumentParser(
+        "replay",
+        description="Turn Pi and Oh My Pi sessions into OTLP traces and usage reports, offline.",
+        epilog="\n".join(["commands:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"replay {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each takes --help")
+    if len(sys.argv) == 1:
+        parser.print_help(sys.stderr)
+        return 2
+    command = parser.parse_args(sys.argv[1:2]).command
+    return _run(command, parser_for(command).parse_intermixed_args(sys.argv[2:]))
+
+
+def _run(command: str, arguments: argparse.Namespace) -> int:
+    import signal
+    import sqlite3
+
+    from replay.cli import console
+    from replay.errors import ReplayError, cause
+
+    console.set_up()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = int(import_module(f"replay.cli.{command}").run(arguments))
+        sys.stdout.flush()
+        return code
+    except ReplayError as error:
+        console.complain(*str(error).split("\n"))
+        return error.exit_code
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        console.complain(f"{error.filename}: {cause(error)}" if error.filename else cause(error))
+        return 1
+    except sqlite3.OperationalError as error:
+        console.complain(f"the store in REPLAY_HOME cannot be used: {error}")
+        return 1
+    except KeyboardInterrupt:
+        console.complain("interrupted. The next run goes on from here")
+        return 130

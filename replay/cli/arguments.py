@@ -1,0 +1,85 @@
+"""Flags that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from replay.agents import AGENTS
+from replay.cli.console import Console
+from replay.job import Options
+from replay.watcher import Watcher
+
+
+def amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
+def add_sources(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        metavar="PATH",
+        help="a folder, session file, recording, bundle or URL (default: the usual folders)",
+    )
+    add = parser.add_argument_group("selection").add_argument
+    add("--since", metavar="DAY", help="YYYY-MM-DD, today, yesterday, or days ago as in 7d")
+    add("--until", metavar="DAY", help="the last day, included")
+    add("--tz", metavar="ZONE", help="the zone of the days (default: local)")
+    add("--agent", choices=AGENTS, help="only this agent's sessions")
+    add("--user", metavar="NAME", help="the user.id of sessions that have none")
+    add("--scheduler", metavar="ADDRESS", help="run the batches on this Dask cluster")
+
+
+def add_sending(parser: ArgumentParser) -> None:
+    """For the commands by which spans leave the machine."""
+    add_sources(parser)
+    add_content(parser)
+    parser.add_argument(
+        "--settle",
+        type=amount,
+        default=15,
+        metavar="MINUTES",
+        help="quiet time after which a last prompt is final (default: 15; 0 makes all final)",
+    )
+
+
+def add_content(parser: ArgumentParser) -> None:
+    text = "include redacted prompts, answers, arguments and results"
+    parser.add_argument("--with-content", action="store_true", help=text)
+
+
+def add_destination(parser: ArgumentParser, choose: bool = True) -> None:
+    if choose:
+        text = "the kind of backend (default: futureagi)"
+        parser.add_argument("--to", choices=("futureagi", "otlp"), default="futureagi", help=text)
+    parser.add_argument("--destination", metavar="NAME", help="name the ledger, not by address")
+
+
+def add_delivery(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    text = "how long to retry a passing failure (default: 600)"
+    add("--retry-for", type=amount, default=600, metavar="SECONDS", help=text)
+    add("--include-live", action="store_true", help="also send what the live extension traced")
+    add("--same-account", action="store_true", help="changed keys are the same account's")
+
+
+def add_format(parser: ArgumentParser, *formats: str) -> None:
+    parser.add_argument(
+        "--format", choices=formats, default=formats[0], help=f"default: {formats[0]}"
+    )
+
+
+def options(arguments: Namespace) -> Options:
+    return {
+        "since": arguments.since,
+        "until": arguments.until,
+        "tz": arguments.tz,
+        "agent": arguments.agent,
+        "user": arguments.user,
+        "scheduler": arguments.scheduler,
+        "with_content": getattr(arguments, "with_content", False),
+        "watcher": Watcher() if getattr(arguments, "quiet", False) else Console(),
+    }

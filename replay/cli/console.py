@@ -1,0 +1,78 @@
+"""Results go to standard output; progress and problems go to standard error."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from replay.render.text import plural, printable
+from replay.watcher import Watcher
+
+if TYPE_CHECKING:
+    from replay.store.store import Intake
+
+MAX_LISTED = 20
+#: A smaller job is over before a bar could be read.
+MIN_BAR_TOTAL = 50
+
+
+def set_up() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+
+
+def width() -> int | None:
+    """None for a pipe or a file, where nothing should be cut."""
+    import shutil
+
+    sized = sys.stdout.isatty() or "COLUMNS" in os.environ
+    return shutil.get_terminal_size().columns if sized else None
+
+
+def tell(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr)
+
+
+def complain(first: str, *more: str) -> None:
+    tell(f"replay: {first}", *more)
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, default=str)
+
+
+class Console(Watcher):
+    def note(self, text: str) -> None:
+        tell(text)
+
+    @contextmanager
+    def stage(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+        if total < MIN_BAR_TOTAL or not sys.stderr.isatty():
+            yield lambda amount: None
+            return
+        from rich import console, progress
+
+        with progress.Progress(console=console.Console(stderr=True), transient=True) as bars:
+            task = bars.add_task(title, total=total)
+            yield lambda amount: bars.advance(task, amount)
+
+
+def tell_intake(intake: "Intake", quiet: bool = False) -> int:
+    """Returns the exit code that reading alone calls for."""
+    if not quiet:
+        if not intake.has_sessions:
+            tell("No sessions found. Looked in:", *(f"  {folder}" for folder in intake.searched))
+        if intake.files_skipped:
+            tell(f"Skipped {plural(intake.files_skipped, 'file')} with no session.")
+        torn = [f"{path}:{line}" for path, lines in intake.torn.items() for line in lines]
+        tell(*(f"{place}: unreadable text skipped" for place in torn[:MAX_LISTED]))
+        if len(torn) > MAX_LISTED:
+            tell(f"Unreadable text was skipped on {len(torn) - MAX_LISTED:,} more lines.")
+    for problem in intake.problems:
+        complain(problem)
+    return int(bool(intake.problems))

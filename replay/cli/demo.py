@@ -1,0 +1,63 @@
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import replay
+from replay import api
+from replay.cli import console
+from replay.config import Config
+from replay.job import start
+from replay.render.reports import usage_table
+from replay.render.text import money, plural
+from replay.rollup.usage import usage
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def samples() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(replay.__file__).parent
+    return next(
+        p for p in (package / "sample_sessions", package.parent / "sample_sessions") if p.exists()
+    )
+
+
+def run(args: Namespace) -> int:
+    from replay.deliver.receiver import Receiver
+    from replay.render.waterfall import waterfall
+    from replay.rollup.tree import find_session, trees
+
+    with tempfile.TemporaryDirectory() as home, Receiver() as receiver:
+        keys = dict.fromkeys(("FI_API_KEY", "FI_SECRET_KEY", "FI_PROJECT_NAME"), "demo")
+        settings = {"REPLAY_HOME": home, "FI_OTLP_ENDPOINT": receiver.url, "no_proxy": "127.0.0.1"}
+        config = Config(keys | settings)
+        print(f"1. Uploading the sample sessions to a receiver at {receiver.url}\n")
+        first = api.upload(samples(), settle=0, config=config)
+        print(f"Sent {plural(first.sent, 'span')} of {plural(first.sessions, 'session')}.\n")
+
+        with start([samples()], {"config": config}) as job:
+            parent = next(
+                span["replay.parent.session.id"]
+                for span in receiver.spans
+                if "replay.parent.session.id" in span
+            )
+            [tree] = trees(job, [find_session(job, parent)])
+            totals = usage(job, ("agent", "model"), {})
+        print("2. One of the traces\n")
+        print(waterfall(tree, tree.lines(), job.selection, console.width()))
+        print(f"\n3. The totals\n\n{usage_table(totals, console.width())}")
+        tokens, cost = (
+            receiver.sum_of(f"gen_ai.{k}") for k in ("usage.total_tokens", "cost.total")
+        )
+        print(f"The receiver counted {tokens:,.0f} tokens and {money(cost)}.")
+
+        requests = receiver.requests
+        second = api.upload(samples(), settle=0, config=config)
+        print("\n4. Uploading again\n")
+        sent, made = plural(second.sent, "span"), plural(receiver.requests - requests, "request")
+        print(f"Sent {sent} in {made}: {second.already_there:,} were already there.")
+    for problem in (*first.all_problems, *second.all_problems):
+        console.complain(problem)
+    return first.exit_code or second.exit_code

@@ -1,0 +1,59 @@
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from replay.cli import arguments, console
+from replay.deliver.account import Field
+from replay.errors import Unreadable, UsageError
+from replay.render.text import Column, name, pairs, table, whole
+from replay.sources.discovery import is_url
+
+MAX_EXAMPLE = 120
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a bundle")
+    arguments.add_format(parser, "text", "json")
+
+
+def run(args: Namespace) -> int:
+    import msgspec
+
+    from replay.deliver.fields import fields_of
+    from replay.sources.bundle import Bundle
+    from replay.store.ingest import open_source
+
+    if not (is_url(args.file) or os.path.isfile(args.file)):
+        raise UsageError(f"{args.file}: no such file")
+    try:
+        with open_source(args.file) as file:
+            bundle = Bundle(file)
+            if not (manifest := bundle.manifest):
+                raise Unreadable("not a replay bundle")
+            fields = fields_of(bundle.parts())
+    except Unreadable as error:
+        raise Unreadable(f"{args.file}: {error}") from None
+    if args.format == "json":
+        listed = [field._asdict() for field in fields]
+        print(console.as_json({"manifest": msgspec.to_builtins(manifest), "fields": listed}))
+        return 0
+    facts = [
+        ("Bundle", f"{name(args.file)} (format {manifest.version}, checksums match)"),
+        ("Sessions", whole(manifest.sessions)),
+        ("Spans", whole(manifest.spans)),
+        ("Time", f"{manifest.start:%F %R} to {manifest.end:%F %R} UTC" if manifest.start else "-"),
+        ("Content", "yes" if manifest.content else "no"),
+        *(("Part", f"{name(part.name)}  sha256 {name(part.sha256)}") for part in manifest.parts),
+    ]
+    print(pairs(facts), fields_table(fields), sep="\n\n")
+    return 0
+
+
+def fields_table(fields: Sequence[Field]) -> str:
+    columns = [
+        Column("Attribute", "key"),
+        Column("Spans", "spans", whole),
+        Column("Example", "example"),
+    ]
+    rows = [field._asdict() | {"example": str(field.example)[:MAX_EXAMPLE]} for field in fields]
+    return table(columns, rows, None, console.width())

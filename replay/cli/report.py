@@ -1,0 +1,92 @@
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from replay import disk
+from replay.cli import arguments, console
+from replay.errors import UsageError
+from replay.job import Job, start
+from replay.render import reports
+from replay.rollup.fields import KEYS
+from replay.rollup.filters import FILTER_KEYS, resolve_filters
+from replay.rollup.prices import Prices
+from replay.rollup.usage import Usage, parse_keys, usage
+
+if TYPE_CHECKING:
+    from replay.rollup.health import Health
+
+_FORMATS = ("table", "json", "csv", "parquet", "html")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_sources(parser)
+    add = parser.add_argument
+    add("--by", metavar="KEYS", help=f"any of {', '.join(KEYS)}, with commas (default: day)")
+    add("--errors", action="store_true", help="failures, their cost, and latency")
+    add("--prices", type=Path, metavar="FILE", help="estimate unpriced tokens by LiteLLM's table")
+    add("--format", choices=_FORMATS, help="default: the output file's ending, or table")
+    add("-o", "--output", metavar="FILE", help="write here, not to standard output")
+    filters = parser.add_argument_group("filters, which take * and may be repeated")
+    for key in FILTER_KEYS:
+        filters.add_argument(f"--{key}", action="append", metavar="NAME", help=f"only this {key}")
+
+
+def run(args: Namespace) -> int:
+    ending = Path(args.output or "").suffix[1:].lower()
+    args.format = args.format or (ending if ending in _FORMATS else "table")
+    if args.format == "parquet" and not args.output and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal: add -o FILE")
+    if args.errors and args.by:
+        console.tell(
+            "--errors always groups by model, tool, kind and session, so --by is not used."
+        )
+    by, prices = parse_keys(args.by or "day"), args.prices and Prices(args.prices)
+    with start(args.paths, arguments.options(args)) as job:
+        if args.output:
+            job.check_output(args.output)
+        result = _rendered(job, by, prices, args)
+    code = console.tell_intake(job.store.intake)
+    if args.output:
+        with disk.output(Path(args.output)) as file:
+            file.write(result.encode() if isinstance(result, str) else result)
+    elif isinstance(result, bytes):
+        sys.stdout.buffer.write(result)
+    else:
+        sys.stdout.write(result)
+    return code
+
+
+def _rendered(job: Job, by: tuple[str, ...], prices: Prices | None, args: Namespace) -> str | bytes:
+    where = resolve_filters(job, {k: names for k in FILTER_KEYS if (names := getattr(args, k))})
+    width = None if args.output else console.width()
+    totals = usage(job, by, where, prices)
+    if job.store.intake.has_sessions and not totals.rows:
+        console.tell("No calls in the chosen range and filters.")
+    if args.format == "html":
+        from replay.render.page import page
+
+        return page(job, by, where, prices).encode()
+    if args.errors:
+        from replay.rollup.health import health
+
+        failures = health(job, where)
+        if args.format == "table":
+            return reports.health_tables(failures, width) + "\n"
+        return _as_data(failures, args.format)
+    if args.format == "table":
+        return reports.usage_table(totals, width) + "\n" if totals.rows else ""
+    return _as_data(totals, args.format)
+
+
+def _as_data(result: "Usage | Health", form: str) -> str | bytes:
+    if form == "json":
+        return console.as_json(result._asdict()) + "\n"
+    if form == "csv":
+        from replay.render.spreadsheet import as_csv
+
+        return as_csv(result.columns, result.rows).encode()
+    buffer = io.BytesIO()
+    result.frame().write_parquet(buffer)
+    return buffer.getvalue()

@@ -1,0 +1,46 @@
+"""Saves what the shell has resolved, since a scheduler starts its jobs with next to nothing."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from replay import disk
+from replay.config import Config
+from replay.errors import UsageError, cause
+from replay.sources import folders
+
+FORMAT = 1
+_FOR_BACKEND = {
+    "futureagi": r"FI_\w+",
+    "otlp": r"OTEL_EXPORTER_OTLP_\w+|OTEL_RESOURCE_ATTRIBUTES"
+    r"|FI_(PROJECT_NAME|CAPTURE_CONTENT|OTLP_DEBUG)",
+}
+_FOR_ANY = "|".join(
+    [*folders.VARIABLES, r"REPLAY_\w+|(?i:\w+_proxy)|\w+_CA_BUNDLE|SSL_CERT_FILE|TZ"]
+)
+_HOLDS_PATH = re.compile(r".*(HOME|AGENT_DIR|SESSION_DIR|_BUNDLE|_FILE|CERTIFICATE|CLIENT_KEY)")
+
+
+def save(config: Config, file: Path, to: str) -> None:
+    wanted = re.compile(f"{_FOR_ANY}|{_FOR_BACKEND[to]}")
+    variables = {
+        name: str(config.path(name)) if _HOLDS_PATH.fullmatch(name) else value
+        for name, value in config.env.items()
+        if value and wanted.fullmatch(name)
+    }
+    variables |= {"REPLAY_HOME": str(config.home), "HOME": str(config.user_home)}
+    disk.private_folder(file.parent)
+    disk.write(file, json.dumps({"format": FORMAT, "variables": variables}, indent=1).encode())
+
+
+def restore(file: Path) -> None:
+    """What was unset at the time is unset again."""
+    try:
+        variables = json.loads(file.read_bytes())["variables"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{file}: {cause(error)}. Run `replay schedule` again") from None
+    ours = re.compile("|".join([_FOR_ANY, *_FOR_BACKEND.values()]))
+    for name in list(filter(ours.fullmatch, os.environ)):
+        del os.environ[name]
+    os.environ.update(variables)
