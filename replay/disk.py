@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,6 +67,15 @@ def locked(lock_file: Path, seconds: float, what: str) -> Iterator[None]:
         raise TryLater(f"another run is using {what}") from None
     with held:
         yield
+
+
+def database(file: Path, wait_seconds: float) -> sqlite3.Connection:
+    """For data that can be made again, so a commit need not wait for the disk."""
+    with suppress(FileExistsError):
+        file.touch(0o600, exist_ok=False)
+    db = sqlite3.connect(file, wait_seconds)
+    db.execute("PRAGMA synchronous = NORMAL")
+    return db
 
 
 def is_corruption(error: BaseException) -> bool:

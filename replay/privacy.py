@@ -35,22 +35,27 @@ _SECRETS = (
     r"""(?i:authorization)[\\"']*[:=][ \t\\"']*(?i:basic|token)[ \t]+([\w.~+/=-]{6,})""",
     r"""://[^\s/:@"'\\]*:([^\s/"\\]+)@""",
     r"://([\w-]{20,})@",
-    _NAME + _ASSIGN + r'"((?:[^"\\\n]|\\.)+)"',
-    _NAME + _ASSIGN + r'\\+"((?:[^"\\\n]|\\+[^"\\\n])+)',
-    _NAME + _ASSIGN + r"""["'`]([^'`\n"]+)""",
+    # A quote that is followed by `)`, `,` or a space closes a string, as in `input("Password: ")`.
+    _NAME + _ASSIGN + r'"((?:[^"\\\n), ]|\\.)(?:[^"\\\n]|\\.)*)"',
+    _NAME + _ASSIGN + r'\\+"([^"\\\n), ](?:[^"\\\n]|\\+[^"\\\n])*)',
+    _NAME + _ASSIGN + r"""["'`]([^'`"\n), ][^'`"\n]*)""",
     r"--[\w-]*" + _NAME + r"""[ \t]+(?:\\*["'])?([^\s"'\\$<-][^\s"'\\]{5,})""",
+    r"""curl [^\n]*?(?:-u|--user)[ =\\"']+[^\s:"']+:([^\s"'\\]+)""",
 )
 _ANY_SECRET = "|".join(_SECRETS)
-#: An unquoted value may be code, which its operator helps to tell.
-_BARE = _NAME + f"({_ASSIGN})" + r"""([^\s"'`\\=>,;)\]}][^\s"'`\\,;)\]}]*)"""
-_ANY = f"{_ANY_SECRET}|{_BARE}"
+#: An unquoted value may be a secret or code, which takes a closer look.
+_ASSIGNMENT = f"{_NAME}({_ASSIGN})"
+_ANY = f"{_ANY_SECRET}|{_ASSIGNMENT}"
+_VALUE = re.compile(rb"""[^\s"'`\\=>,;)\]}][^\s"'`\\]*""")
+_ENDS = rb"""(?=[,;:)\]}]*(?:[\s"'`\\]|$)|[,)])"""
 _CODE = re.compile(
-    rb"""(?x) [$<{\[(&*!|].* | [A-Za-z_][\w.:?]*[(\[<].* | \d{1,5}
-    | (?:self|this|os|process|config|settings|args|opts|options|req|request|env|ctx)\.[\w.?!]+
-    | (?i:none|null|nil|true|false|undefined|str|string|int|bool|boolean|number|bytes|any|await|new)
-    | [A-Za-z_]*(?i:password|secret|token|key)"""
+    rb"(?x) \[REDACTED | \$[{(] | [<{\[(|] | [A-Za-z_.:?&]{1,99}(?:\d{1,3}_?[a-z]*)?[(\[<] | (?:"
+    rb"\$[A-Z_]+\d? | \$[a-z_]+ | \d{1,5} | [*.]+ | [A-Za-z_]{0,99}(?i:password|secret|token|key)"
+    rb"| (?:self|this|os|process|config|settings|args|opts|options|req|request|env|ctx)\.[\w.?!]+"
+    rb"| (?i:none|null|nil|true|false|undefined|str|string|int|bool|boolean|number|bytes|any)"
+    rb")" + _ENDS
 )
-_IDENTIFIER = re.compile(rb"[A-Za-z_][A-Za-z_.]*")
+_IDENTIFIER = re.compile(rb"[A-Za-z_][A-Za-z_.]*" + _ENDS)
 
 
 class Gate:
@@ -73,7 +78,7 @@ class Gate:
         if _compiled(_ANY).search(data):
             # Shapes go first: judged as code, `token = wrap(sk-...)` would keep its literal.
             data = _compiled(_ANY_SECRET).sub(_redact_group, data)
-            data = _compiled(_BARE).sub(_redact_unless_code, data)
+            data = _without_assigned_values(data)
         return data[: 4 * MAX_CHARACTERS].decode(errors="ignore")[:MAX_CHARACTERS]
 
     def _without_keys(self, data: bytes) -> bytes:
@@ -92,12 +97,17 @@ def _redact_group(match: Any) -> bytes:
     return whole[:start] + REDACTED + whole[end:]
 
 
-def _redact_unless_code(match: Any) -> bytes:
-    operator, value = match.groups()
-    spaced = b" =" in operator or b":=" in operator  # as in code, not a variable file or a URL
-    if _CODE.fullmatch(value) or (spaced and _IDENTIFIER.fullmatch(value)):
-        return bytes(match.group())
-    return _redact_group(match)
+def _without_assigned_values(data: bytes) -> bytes:
+    pieces, kept_from = [], 0
+    for assignment in _compiled(_ASSIGNMENT).finditer(data):
+        at, operator = assignment.end(), assignment.group(1)
+        if at < kept_from or _CODE.match(data, at):
+            continue
+        spaced = b" =" in operator or b":=" in operator  # as in code, not a variable file or a URL
+        if not (spaced and _IDENTIFIER.match(data, at)) and (value := _VALUE.match(data, at)):
+            pieces += [data[kept_from:at], REDACTED]
+            kept_from = at + len(value[0].rstrip(b",;)]}"))
+    return b"".join([*pieces, data[kept_from:]])
 
 
 @cache

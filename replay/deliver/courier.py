@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import polars as pl
 import tenacity
 
-from replay.deliver.http import CONNECTIONS, Client
+from replay.deliver.http import BACKOFF, CONNECTIONS, Client
 from replay.deliver.ledger import Ledger, State
 from replay.deliver.pacing import DAY_MS, WINDOW_SECONDS, Pacer
 from replay.deliver.parcels import Packer
@@ -23,7 +23,6 @@ MAX_DOUBTS_IN_A_ROW = 3
 MAX_REFUSALS_TO_SPLIT = 64
 MAX_REFUSALS_IN_A_ROW = 256
 MAX_REASON = 300
-BACKOFF = tenacity.wait_exponential_jitter(0.25, max=30, jitter=0.25)
 
 
 class Courier:

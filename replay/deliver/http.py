@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import requests
+import tenacity
 import urllib3
 
 from replay import __version__
@@ -18,6 +19,7 @@ from replay.watcher import Watcher
 
 MAX_REPLY_BYTES = 64 << 20
 CONNECTIONS = 4
+BACKOFF = tenacity.wait_random_exponential(0.5, max=30, min=0.1)
 
 
 class Response(NamedTuple):

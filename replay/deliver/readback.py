@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import tenacity
 
-from replay.deliver.http import CONNECTIONS, Client, Failure, Response
+from replay.deliver.http import BACKOFF, CONNECTIONS, Client, Failure, Response
 from replay.deliver.ledger import Ledger
 from replay.deliver.replies import complaint
 from replay.watcher import Watcher
@@ -97,7 +97,7 @@ class Reader:
     def _get(self, trace: str, patience: float) -> Response | Failure:
         return tenacity.Retrying(
             retry=tenacity.retry_if_result(_may_pass),
-            wait=tenacity.wait_exponential_jitter(0.25, jitter=0.25),
+            wait=BACKOFF,
             stop=tenacity.stop_before_delay(patience),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )(self._client.get, f"/{uuid.UUID(trace)}/")

@@ -28,7 +28,7 @@ def display_rows(rows: list[Row]) -> list[Row]:
             "errors": (errors := row["provider_errors"] + row["tool_errors"]),
             "error_rate": errors / (row["model_calls"] + row["tool_calls"] or 1),
             "calls": row["model_calls"] + row["side_calls"],
-            "cached": row["cache_read_tokens"] + row["cache_write_tokens"],
+            "input": row["total_tokens"] - row["output_tokens"],
         }
         for row in rows
     ]
@@ -52,8 +52,8 @@ def usage_columns(by: tuple[str, ...]) -> list[Column]:
     return [
         *columns,
         Column("Errors", "errors", whole, 1),
-        Column("Input", "uncached_input_tokens", short, 6),
-        Column("Cached", "cached", short, 6),
+        Column("Input", "input", short, 4),
+        Column("Cached", "cache_read_tokens", short, 6),
         Column("Output", "output_tokens", short, 4),
         Column("Tokens", "total_tokens", short),
         Column("Cost", "cost", money, 0, cost_cell),

@@ -4,11 +4,14 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 
-from replay import __version__
+from replay import __version__, disk
 from replay.job import Job
 from replay.rollup.fields import DIMENSIONS, MEASURES
 
+#: For another report that is filling the cache.
+WAIT_SECONDS = 600
 _COLUMNS = (*DIMENSIONS, *MEASURES)
 _TABLES = f"""
     PRAGMA journal_mode = WAL;
@@ -23,9 +26,7 @@ def cached_facts(job: Job, by_tool: bool = False) -> Iterator[sqlite3.Connection
     """A connection whose table `facts` covers just what the store holds."""
     # Another version may count by other rules.
     name = f"rollup-{__version__}{'-tools' if by_tool else ''}.sqlite"
-    with closing(sqlite3.connect(job.store.folder / name, timeout=600)) as db:
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.executescript(_TABLES)
+    with closing(_opened(job.store.folder / name)) as db:
         families = [family.id for family in job.store.families()]
         db.execute("BEGIN")
         if _known(db) != set(families):
@@ -34,6 +35,19 @@ def cached_facts(job: Job, by_tool: bool = False) -> Iterator[sqlite3.Connection
             _update(db, job, families, by_tool)
         yield db
         db.commit()
+
+
+def _opened(file: Path) -> sqlite3.Connection:
+    try:
+        db = disk.database(file, WAIT_SECONDS)
+        db.executescript(_TABLES)
+    except sqlite3.DatabaseError as error:
+        if not disk.is_corruption(error):
+            raise
+        for damaged in file.parent.glob(f"{file.name}*"):
+            damaged.unlink()
+        return _opened(file)
+    return db
 
 
 def _known(db: sqlite3.Connection) -> set[int]:

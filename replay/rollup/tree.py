@@ -189,6 +189,10 @@ def _worth_showing(ways: list[tuple[Node, ...]], most: int) -> set[Node]:
         if len(shown) >= most * 2 // 3:  # the folds take lines too
             break
         shown.update(way)
+    for node in list(shown):  # a fold of one saves no line
+        hidden = [child for child in node.children if child not in shown]
+        if len(hidden) == 1 < len(node.children):
+            shown.add(hidden[0])
     return shown
 
 

@@ -1,7 +1,6 @@
 """The store's index. It holds nothing that the sources and parts could not give again."""
 
 import os
-import sqlite3
 import zlib
 from pathlib import Path
 
@@ -30,8 +29,7 @@ class DamagedPart(Exception):
 class Catalog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.db = sqlite3.connect(folder / "catalog.sqlite", timeout=60)
-        self.db.execute("PRAGMA synchronous = NORMAL")
+        self.db = disk.database(folder / "catalog.sqlite", 60)
         if self.version > FORMAT:
             raise ReplayError(f"{folder} was written by a newer replay. Upgrade this one")
 

@@ -136,7 +136,7 @@ _PI: dict[str, Attributes] = {
         "pi.incomplete": _if(col("incomplete") | col("aborted")),
     },
     "chat": {
-        **{name: _nonzero(count) for name, count in _USAGE.items()},
+        **{name: _nonzero(count) if "cache" in name else count for name, count in _USAGE.items()},
         "gen_ai.response.model": pl.coalesce("response_model", "model"),
         "gen_ai.response.id": col("response_id"),
         "pi.api": col("api"),

@@ -34,7 +34,8 @@ def roots_of(
             chat_count=pl.len(),
             session_input_tokens=pl.sum("inputs"),
             session_output_tokens=pl.sum("output_tokens"),
-            session_cost=pl.sum("price").cast(pl.Float64) / 1e12,
+            # Parsed, because how Polars rounds a division depends on the column's length.
+            session_cost=pl.format("{}e-12", pl.sum("price")).cast(pl.Float64),
             calls_start=pl.min("start"),
             calls_end=pl.max("end"),
         )

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+TOOLS := .tools
+NODE := $(TOOLS)/pi/node_modules/node/bin/node
+NPM := npm install --silent --no-audit --no-fund --no-package-lock
+# A command to run the integration tests under, such as one that takes the network away.
+ISOLATE ?=
+
+.PHONY: demo test lint integration bench wheelhouse clean
+
+demo: $(VENV)/.base
+	$(BIN)/replay demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs npm, and chromium on PATH.
+integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done wheelhouse
+	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --noUncheckedIndexedAccess \
+		--skipLibCheck --module nodenext --target es2022 \
+		--types node --typeRoots $(TOOLS)/pi/node_modules/@types replay/recorder/recorder.ts
+	$(ISOLATE) $(BIN)/pytest -n 2 --dist loadfile tests/integration
+
+# Needs npm. BENCH takes the flags of `python -m bench --help`.
+bench: $(VENV)/.bench $(TOOLS)/pi/.done $(TOOLS)/ccusage/.done
+	$(BIN)/python -m bench $(BENCH)
+
+# For this platform and Python version. Install with: pip install --no-index --find-links wheelhouse pi-replay
+wheelhouse: $(VENV)/.base
+	rm -rf wheelhouse
+	$(PIP) wheel --wheel-dir wheelhouse .
+
+clean:
+	rm -rf $(VENV) $(TOOLS) .bench wheelhouse
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+	$(PIP) install --editable '.[$*]'
+	touch $@
+
+$(TOOLS)/pi/.done:
+	$(NPM) --prefix $(@D) --ignore-scripts @earendil-works/pi-coding-agent@1.11.0 typescript@5 @types/node@22 node@22
+	npm rebuild --silent --prefix $(@D) node
+	touch $@
+
+$(TOOLS)/omp/.done:
+	$(NPM) --prefix $(@D) --ignore-scripts @oh-my-pi/pi-coding-agent@18.2.3 bun@1.5.0
+	touch $@
+
+$(TOOLS)/ccusage/.done:
+	$(NPM) --prefix $(@D) --ignore-scripts ccusage@20.0.24
+	touch $@
+
+# Phoenix 20.26 does not import with a newer OpenTelemetry SDK.
+$(TOOLS)/phoenix/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet arize-phoenix==20.26.1 opentelemetry-sdk==1.44.0
+	touch $@

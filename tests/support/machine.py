@@ -1,0 +1,90 @@
+"""A new user's machine, whose only destination is the test's own backend."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from replay import api
+
+ROOT = Path(__file__).parents[2]
+SCENARIOS = ROOT / "tests/scenarios"
+SAMPLES = ROOT / "sample_sessions"
+COMMAND = [str(Path(sys.executable).with_name("replay"))]
+HURRIED = [sys.executable, "-P", str(Path(__file__).with_name("hurried.py"))]
+
+
+def scenario(name):
+    return sources_in(SCENARIOS / name)[0]
+
+
+def sources_in(folder):
+    return [path for path in (folder / "archive", folder / "sessions") if path.exists()]
+
+
+class Machine:
+    def __init__(self, home, backend):
+        self.home, self.backend, self.command = home, backend, COMMAND
+        self.data = home / "replay"
+        self.sessions = home / ".pi/agent/sessions"
+        (home / "tmp").mkdir(parents=True)
+        self.env = {
+            "PATH": os.defpath,
+            "HOME": str(home),
+            "TMPDIR": str(home / "tmp"),
+            "TZ": "UTC",
+            "REPLAY_HOME": str(self.data),
+            "FI_API_KEY": backend.keys[0],
+            "FI_SECRET_KEY": backend.keys[1],
+            "FI_PROJECT_NAME": "test",
+            "FI_OTLP_ENDPOINT": f"{backend.url}/tracer/v1/traces",
+        }
+
+    def reading_back(self):
+        self.env["FI_BASE_URL"], self.command = self.backend.url, HURRIED
+        return self
+
+    def start(self, *args, **env):
+        env = {name: str(value) for name, value in (self.env | env).items() if value is not None}
+        return subprocess.Popen(
+            [*self.command, *map(str, args)],
+            env=env,
+            cwd=self.home,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *args, code=0, **env):
+        process = self.start(*args, **env)
+        try:
+            out, err = process.communicate(timeout=180)
+        finally:
+            process.kill()
+        assert "Traceback" not in err, err
+        assert code in (None, process.returncode), f"exit {process.returncode}: {out}{err}"
+        return subprocess.CompletedProcess(args, process.returncode, out, err)
+
+    def json(self, *args, **more):
+        return json.loads(self.run(*args, "--format", "json", **more).stdout)
+
+    def total(self, *args, **more):
+        return self.json("report", *args, **more)["total"]
+
+    def upload(self, *args, **more):
+        return self.json("upload", *args, "--settle", "0", **more)
+
+    def configure(self, text):
+        self.data.mkdir(exist_ok=True)
+        (self.data / "config.toml").write_text(text)
+
+    @property
+    def config(self):
+        return api.Config(self.env)
+
+    def send(self, *paths, settle=0, **options):
+        """An upload through the Python API, for tests that make many."""
+        account = api.upload(*paths, settle=settle, config=self.config, **options)
+        assert account.exit_code == 0, account.all_problems
+        return account

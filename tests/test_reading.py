@@ -1,0 +1,188 @@
+"""Files as they are found: where, in what state, and what is said about them."""
+
+import gzip
+import json
+import os
+
+import pytest
+
+from replay import api
+from replay.sources import jsonl
+from replay.sources.error_kinds import error_kind
+from tests.support.sessions import START, Session
+
+
+def three_prompts():
+    return Session().user().reply(1).user().reply(10).user().reply(100)
+
+
+def test_all_usual_folders_are_searched(machine):
+    folders = [
+        ".pi/agent/sessions/--shop--",
+        "agent-dir/sessions/--shop--",
+        "flat",
+        "from-settings",
+        ".omp/agent/sessions/-shop/deep/er",
+        ".omp/agent/archive/sessions/-shop",
+        ".omp/profiles/work/agent/sessions/-shop",
+        "xdg/omp/sessions/-shop",
+        "xdg/omp/profiles/work/sessions/-shop",
+    ]
+    for number, folder in enumerate(folders, 1):
+        Session(number, START + number).prompt().write(machine.home / folder)
+    settings = {"sessionDir": str(machine.home / "from-settings")}
+    (machine.home / ".pi/agent/settings.json").write_text(json.dumps(settings))
+    machine.env |= {
+        "PI_CODING_AGENT_DIR": machine.home / "agent-dir",
+        "PI_CODING_AGENT_SESSION_DIR": machine.home / "flat",
+        "XDG_DATA_HOME": machine.home / "xdg",
+    }
+    assert machine.total()["sessions"] == len(folders)
+
+
+SAVED = {
+    "crlf": lambda data: data.replace(b"\n", b"\r\n"),
+    "bom": lambda data: b"\xef\xbb\xbf" + data,
+    "blank lines": lambda data: b"\n \n" + data.replace(b"\n", b"\n\n"),
+    "no last newline": bytes.rstrip,
+    "two entries a line": lambda data: data.replace(b"\n", b"", 3),
+    "zeros after a crash": lambda data: data.replace(b"\n", b"\n\0\0\0", 2),
+    "appended to itself": lambda data: data + data,
+    "a line twice": lambda data: data + data.splitlines(True)[-1],
+    "gzip": gzip.compress,
+}
+
+
+@pytest.mark.parametrize("change", SAVED.values(), ids=SAVED)
+def test_a_saved_copy_gives_the_same_spans(machine, tmp_path, change):
+    clean = three_prompts().write(tmp_path / "clean")
+    (tmp_path / "odd").mkdir()
+    odd = os.fsdecode(bytes(tmp_path) + b"/odd/caf\xe9 [1] 100%.JSONL")
+    with open(odd, "wb") as file:
+        file.write(change(clean.read_bytes()))
+    spans = [api.spans(path, config=machine.config) for path in (clean, tmp_path / "odd")]
+    assert spans[0].equals(spans[1])
+    assert machine.send(tmp_path / "odd").intake.torn == {}
+
+
+def test_a_torn_line_is_named_and_its_whole_entry_kept(machine):
+    session = three_prompts()
+    lines = session.lines()
+    lines[2] = lines[2][:60]  # fused to the next
+    lines.insert(4, b"junk \xff\n")
+    (path := session.write(machine.sessions)).write_bytes(b"".join(lines))
+    for _ in range(2):
+        done = machine.run("report", "--format", "json")
+        assert [line.split(": ")[0] for line in done.stderr.splitlines()] == [
+            f"{path}:3",
+            f"{path}:4",
+        ]
+        found = json.loads(done.stdout)["total"]
+        assert (found["prompts"], found["total_tokens"]) == (3, 110)
+
+
+def test_line_numbers_hold_across_blocks(machine, monkeypatch):
+    monkeypatch.setattr(jsonl, "BLOCK_BYTES", 300)
+    session = three_prompts()
+    session.write(machine.sessions).write_bytes(b"".join([*session.lines(), b"{torn\n"]))
+    assert list(machine.send().intake.torn.values()) == [[8]]
+
+
+def test_an_entry_quoted_inside_a_torn_one_is_not_counted(machine):
+    quoted = Session(2, START + 5).user().reply(5000).entries
+    session = three_prompts().result(details={"transcript": quoted, "after": "x" * 50})
+    path = session.write(machine.sessions)
+    path.write_bytes(path.read_bytes()[:-40])
+    assert machine.total()["total_tokens"] == 111
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"model": 7},
+        {"timestamp": "noon"},
+        {"timestamp": 1e30},
+        {"durationMs": float("nan")},
+        {"content": [None, 3, {"type": "text", "text": {}}]},
+        {"content": "half \ud83d a pair"},
+        {"usage": {"input": -1, "cacheRead": "x", "cacheWrite": 1e99, "output": "9", "cost": []}},
+    ],
+    ids=str,
+)
+def test_an_odd_field_loses_no_other(machine, backend, odd):
+    Session().user().reply(9, **odd).write(machine.sessions)
+    assert machine.send().intake.torn == {}
+    assert backend.tokens == 9
+
+
+def test_a_torn_header_is_made_up_for_by_the_files_name(machine, backend):
+    session = three_prompts()
+    path = session.write(machine.sessions)
+    path.write_bytes(path.read_bytes()[30:])
+    machine.send()
+    assert backend.tokens == 111
+    assert {span["attributes"]["session.id"] for span in backend.spans} == {session.id}
+
+
+def test_nesting_past_the_limit_loses_one_line(machine):
+    path = three_prompts().write(machine.sessions)
+    path.write_bytes(path.read_bytes() + b'{"type":"custom","data":' + b"[" * 10**5 + b"\n")
+    account = machine.upload()
+    assert (account["lines_skipped"], machine.backend.tokens) == (1, 111)
+
+
+def test_a_line_past_the_limit_is_refused(machine, monkeypatch):
+    monkeypatch.setattr(jsonl, "MAX_LINE_BYTES", 1 << 20)
+    Session().user("x" * 3_000_000).write(machine.sessions)
+    with pytest.raises(api.ReplayError, match="line 2 is longer than 1 MiB"):
+        api.sessions(config=machine.config)
+
+
+UNREADABLE = {
+    "format 4 is newer": b'{"type":"session","version":4,"id":"x"}\n',
+    "format 5 is newer": b'{"kind":"header","v":5}\n',
+    "UTF-16": b"".join(Session(9).lines()).decode().encode("utf-16"),
+    "ended before": gzip.compress(os.urandom(999))[:-20],
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_an_unreadable_file_is_named_each_time_and_the_rest_goes_on(machine, cause):
+    three_prompts().write(machine.sessions)
+    (bad := machine.sessions / "bad.jsonl").write_bytes(UNREADABLE[cause])
+    (machine.sessions / "notes.jsonl").write_text('{"a": 1}\nplain text\n')
+    for _ in range(2):
+        account = machine.upload(code=1)
+        [problem] = account["problems"]
+        assert problem.startswith(f"{bad}: ") and cause in problem
+        assert (account["files_skipped"], account["lines_skipped"]) == (1, 0)
+    assert machine.backend.tokens == 111
+
+
+def test_a_folder_that_links_to_itself_is_read_once(machine):
+    three_prompts().write(machine.sessions)
+    (machine.sessions / "loop").symlink_to(machine.sessions)
+    assert machine.upload()["files"] == 1
+
+
+def test_no_sessions_says_where_it_looked(machine):
+    done = machine.run("report", "--format", "json")
+    assert str(machine.sessions) in done.stderr
+    assert not any(json.loads(done.stdout)["total"].values())
+    assert "no such file" in machine.run("report", "nowhere", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ('429 {"type":"rate_limit_error"}', "rate_limit"),
+        ('529 {"type":"overloaded"}', "overload"),
+        ("401: Incorrect API key provided", "auth"),
+        ("400 prompt is too long: 240000 tokens > 200000 maximum", "context_overflow"),
+        ("Stream ended without finish_reason", "network"),
+        ("This operation was aborted", "aborted"),
+        ("400: Unsupported parameter", "other"),
+    ],
+)
+def test_error_kinds(text, kind):
+    assert error_kind(text, None) == kind

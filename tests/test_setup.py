@@ -1,0 +1,125 @@
+"""install, uninstall, schedule and status."""
+
+import json
+import plistlib
+import re
+import subprocess
+
+import pytest
+
+from replay.cli import COMMANDS, parser_for
+from tests.support.machine import ROOT
+from tests.support.sessions import write_many
+
+RECORDERS = ".pi/agent/extensions/replay-recorder.ts", ".omp/agent/hooks/post/replay-recorder.ts"
+
+
+def problems(machine, **env):
+    return " ".join(found["problem"] for found in machine.json("status", **env)["problems"])
+
+
+def test_install_finds_the_agents_and_can_be_repeated(machine):
+    assert "--agent" in machine.run("install", code=2).stderr
+    (machine.home / ".pi/agent").mkdir(parents=True)
+    pi, omp = (machine.home / path for path in RECORDERS)
+    for _ in range(2):
+        machine.run("install")
+        assert (pi.exists(), omp.exists()) == (True, False)
+    machine.run("install", "--agent", "omp", "--project")
+    assert len(machine.json("status")["recorder"]["installed"]) == 2
+    assert problems(machine) == ""
+    for _ in range(2):
+        machine.run("uninstall")
+        assert not pi.exists()
+    assert (machine.home / ".omp/hooks/post/replay-recorder.ts").exists()
+
+
+def test_anothers_file_is_left_alone(machine):
+    (theirs := machine.home / RECORDERS[0]).parent.mkdir(parents=True)
+    theirs.write_text("// mine")
+    for command in ("install", "uninstall"):
+        assert str(theirs) in machine.run(command, code=1).stderr
+    assert theirs.read_text() == "// mine"
+
+
+def test_status_tells_what_is_pending_and_what_went_wrong(machine, backend):
+    write_many(machine.sessions, 2)
+    before = machine.json("status")
+    assert (before["pending_spans"], before["last_run"], backend.posts) == (14, None, [])
+    machine.upload(code=1, FI_API_KEY="wrong")
+    assert "keys were refused" in problems(machine)
+    machine.upload()
+    assert "sent 14 spans, exit 0" in machine.run("status").stdout
+    assert "FI_API_KEY" in problems(machine, FI_API_KEY=None)
+    assert "built-in OpenTelemetry" in problems(machine, OTEL_EXPORTER_OTLP_ENDPOINT=backend.url)
+
+
+def as_cron_would(line):
+    """A bare % ends the command, and cron takes the backslash off the others."""
+    command = re.split(r"(?<!\\)%", line.split(None, 5)[5])[0].replace(r"\%", "%")
+    bare = {"PATH": "/usr/bin:/bin", "HOME": "/nonexistent", "SHELL": "/bin/sh"}
+    return subprocess.run(["/bin/sh", "-c", command], env=bare, capture_output=True, cwd="/")
+
+
+def test_the_cron_line_runs_with_what_the_shell_resolved(new_machine):
+    machine = new_machine(name="it's 100% home")
+    machine.env |= {"PI_CODING_AGENT_SESSION_DIR": "relative", "REPLAY_USER": "me"}
+    write_many(machine.home / "relative", 1)
+    [line] = machine.run("schedule", "--kind", "cron").stdout.splitlines()
+    assert machine.backend.keys[1] not in line
+    assert (machine.data / "nightly-printed.json").stat().st_mode & 0o077 == 0
+    machine.upload()
+    for spans in (7, 14):
+        done = as_cron_would(line)
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+        assert [span["attributes"]["user.id"] for span in machine.backend.spans] == ["me"] * spans
+        write_many(machine.home / "relative", 2)
+
+
+@pytest.fixture
+def tools(machine):
+    """Stand-ins for the schedulers' commands, so that the real ones are never touched."""
+    (folder := machine.home / "bin").mkdir()
+    scripts = {
+        "crontab": 'if [ "$1" = -l ]; then cat "$HOME/table"; else cat > "$HOME/table"; fi',
+        "systemctl": 'echo "$@" >> "$HOME/calls"',
+        "launchctl": 'echo "$@" >> "$HOME/calls"',
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    (machine.home / "table").write_text("0 1 * * * backup\n")
+    machine.env["PATH"] = f"{folder}:{machine.env['PATH']}"
+
+
+def test_installing_keeps_other_jobs_and_removing_undoes_it(machine, tools):
+    table = machine.home / "table"
+    for _ in range(2):
+        machine.run("schedule", "--install", "--kind", "cron")
+    assert len(table.read_text().splitlines()) == 2
+    assert json.loads((machine.data / "nightly.json").read_text())["variables"]["FI_API_KEY"]
+    machine.run("schedule", "--remove")
+    assert table.read_text() == "0 1 * * * backup\n"
+    assert not (machine.data / "nightly.json").exists()
+
+
+def test_one_scheduler_replaces_another(machine, tools):
+    machine.run("schedule", "--install", "--kind", "systemd", "--destination", '5% "$x"')
+    service = machine.home / ".config/systemd/user/replay-nightly.service"
+    assert r'"--destination=5%% \"$$x\""' in service.read_text()
+    machine.run("schedule", "--install", "--kind", "launchd", "--hour", "5")
+    agent = plistlib.loads(
+        (machine.home / "Library/LaunchAgents/replay-nightly.plist").read_bytes()
+    )
+    assert (agent["StartCalendarInterval"]["Hour"], service.exists()) == (5, False)
+    assert re.search(
+        "enable --now.*bootstrap.*disable --now", (machine.home / "calls").read_text(), re.S
+    )
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_has_help_and_is_in_the_manual(command):
+    manual = (ROOT / "docs/commands.md").read_text()
+    assert f"`replay {command}" in manual
+    for action in parser_for(command)._actions[1:]:
+        assert action.help and all(flag in manual for flag in action.option_strings)
