@@ -76,10 +76,7 @@ class _Reader:
             case "agent_end":
                 self._end_run(step, data, time)
             case "agent_settled":
-                self.settles = self.opens = True
-                self.runs = 0
-                if step:
-                    step.settled, step.cancelled = True, data.aborted or step.cancelled
+                self._settle(step, data)
             case "session_shutdown" if step:
                 step.settled = step.exited = True
                 if self.runs:
@@ -118,6 +115,15 @@ class _Reader:
         may_retry = isinstance(step, Reply) and step.stop_reason == "error"
         if not (self.settles or data.will_continue or may_retry):
             step.settled = self.opens = True
+
+    def _settle(self, last: Step | None, data: Payload) -> None:
+        if not self.settles:  # only now is it known that all steps so far were one prompt
+            for step in (*self.transcript.inputs, *self.transcript.replies):
+                step.opens, step.settled = step.opens if step.position == 0 else False, None
+        self.settles = self.opens = True
+        self.runs = 0
+        if last:
+            last.settled, last.cancelled = True, data.aborted or last.cancelled
 
     def _read_tool_event(self, call: Block, data: Payload, time: int) -> None:
         result, transcript = data.message, self.transcript

@@ -1,0 +1,150 @@
+"""Every scenario's captured events, played to the real recorder."""
+
+import gzip
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from replay import api
+from replay.recorder.install import install, slot_of
+from tests.integration.tools import NODE, recordings
+from tests.support.live import live_spans, pairs
+from tests.support.machine import SCENARIOS, sources_in
+from tests.support.markers import EXPORTED, SECRET, everything_in, markers, planted
+
+
+def events_of(name):
+    lines = gzip.decompress((SCENARIOS / name / "events.jsonl.gz").read_bytes()).split(b"\n")
+    return [json.loads(line) for line in lines if line]
+
+
+NAMES = [str(path.relative_to(SCENARIOS)) for path in sorted(SCENARIOS.glob("*/*"))]
+NAMES = [name for name in NAMES if events_of(name)]
+#: Work that one source alone saw: how many turn, chat and tool spans the other lacks.
+ONLY_RECORDED = {"omp/empty-reply": 2}
+ONLY_IN_FILES = {"omp/v14.9.9-old-subagent": 8}
+
+
+def feed(machine, agent, events, copies=1, after_install=lambda recorder: None, **env):
+    slot = slot_of(machine.config, agent, None)
+    install(machine.config, slot)
+    after_install(slot.path)
+    command = [NODE, "--no-warnings", Path(__file__).with_name("feed.mjs"), slot.path, str(copies)]
+    text = "\n".join(map(json.dumps, events))
+    done = subprocess.run(
+        command, input=text, env=machine.env | env, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def ids_of(machine, *paths):
+    spans = api.spans(*paths, config=machine.config)
+    wanted = pl.col("kind").is_in(["turn", "chat", "tool"]) & pl.col("purpose").is_null()
+    return set(spans.filter(wanted)["span_id"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_recording_agrees_with_the_files_and_with_live(new_machine, name):
+    machine, files = new_machine(), sources_in(SCENARIOS / name)
+    feed(machine, name.split("/")[0], events_of(name))
+    machine.send()
+    recorded, written = ids_of(machine), ids_of(machine, *files)
+    assert len(recorded - written) == ONLY_RECORDED.get(name, 0)
+    assert len(written - recorded) == ONLY_IN_FILES.get(name, 0)
+
+    for ours, live in pairs(machine.backend.spans, live_spans(SCENARIOS / name)):
+        kind = ours["attributes"]["fi.span.kind"]
+        cut_short = any(
+            key.endswith("incomplete") for key in ours["attributes"] | live["attributes"]
+        )
+        if (
+            kind != "AGENT"
+            and not cut_short
+            and not (".prompt" in ours["name"] and "retried" in name)
+        ):
+            # The probe and the live extension each read the clock for themselves.
+            assert ours["start"] == pytest.approx(live["start"], abs=0 if kind == "LLM" else 60), (
+                ours
+            )
+            assert ours["end"] == pytest.approx(live["end"], abs=60), ours
+
+    other, both = new_machine(), [recordings(machine), *files]
+    machine.send(*both)
+    other.send(*files)
+    other.send(*both)
+    tokens = api.sessions(*both, config=machine.config)["total_tokens"].sum()
+    assert machine.backend.tokens == other.backend.tokens == tokens
+    assert machine.backend.repeated() == other.backend.repeated() == []
+    prompts = json.loads((SCENARIOS / name / "expected.json").read_text())["total"].get(
+        "prompts", 5
+    )
+    if name != "omp/sigkill-first-call":
+        assert api.sessions(*both, config=machine.config)["prompts"].sum() == prompts
+
+
+def test_loaded_twice_it_yields_each_span_once(machine):
+    feed(machine, "pi", events_of("pi/nested-tools"), copies=2)
+    spans = api.spans(recordings(machine, 2), config=machine.config)
+    assert (
+        spans.height
+        == api.spans(SCENARIOS / "pi/nested-tools/sessions", config=machine.config).height
+    )
+
+
+def test_a_prompt_that_the_recorder_saw_end_is_final_at_once(machine):
+    feed(machine, "pi", events_of("pi/sigkill"))
+    account = machine.send(settle=10**8)
+    assert (account.sent, account.held_back) == (4, 8)
+
+
+def test_an_event_after_sealing_joins_the_recording(machine):
+    feed(machine, "omp", events_of("omp/basic"))
+    [sealed] = recordings(machine).glob("*.parquet")
+    before = pl.read_parquet(sealed)
+    late = {"type": "auto_retry_end", "seq": before.height, "time": 1_800_000_000_000, "data": {}}
+    sealed.with_suffix(".journal").write_text(json.dumps(late))
+    machine.total()
+    assert pl.read_parquet(sealed)["type"].to_list() == [*before["type"], "auto_retry_end"]
+
+
+@pytest.mark.parametrize("capture", ["", "yes"])
+def test_what_a_recording_holds(machine, backend, capture):
+    for agent in ("pi", "omp"):
+        events = [event for name in NAMES if name.startswith(agent) for event in events_of(name)]
+        for event in events:
+            field = "payload" if "payload" in event else "event"
+            event[field] = planted(event[field])
+        # Without a Python the journals stay, and are searched too.
+        feed(machine, agent, events, after_install=without_python, FI_CAPTURE_CONTENT=capture)
+    assert markers(everything_in(machine.data)) <= (EXPORTED if capture else set())
+    machine.upload()
+    assert markers(b"".join(post["body"] for post in backend.posts)) == set()
+    machine.upload("--resend", FI_CAPTURE_CONTENT="1")
+    everything = everything_in(machine.data) + b"".join(post["body"] for post in backend.posts)
+    assert markers(backend.posts[-1]["body"]) >= ({"text"} if capture else set())
+    assert SECRET.encode() not in everything
+    assert {path.stat().st_mode & 0o077 for path in (machine.data / "recordings").iterdir()} == {0}
+
+
+def without_python(recorder):
+    recorder.write_text(recorder.read_text().replace("bin/python", "bin/no-python"))
+
+
+def test_a_missing_python_loses_nothing_and_status_tells(machine):
+    feed(machine, "pi", events_of("pi/basic"), after_install=without_python)
+    assert "could not start Python (ENOENT)" in machine.run("status").stdout
+    assert machine.total(recordings(machine))["total_tokens"] == 4265
+
+
+def test_a_folder_that_cannot_be_written_harms_nothing_and_status_tells(machine):
+    def block(recorder):
+        shutil.rmtree(machine.data)
+        machine.data.touch()
+
+    feed(machine, "pi", events_of("pi/basic"), after_install=block)
+    machine.data.unlink()
+    assert "could not record an event" in machine.run("status").stdout
