@@ -1,16 +1,17 @@
 """The events table: what session files and recordings are normalized into.
 
-Each class is one kind of row, and the table's columns are the union of their fields. Times are
+Each class is one kind of row, and the table's columns are the union of their fields. The rows of
+one copy and kind stand together, in the source's order. Times are
 epoch milliseconds. Whatever a source does not know is None, flags included, so that the copies of
 an event merge field by field.
 """
 
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec import Struct, structs
 
 
-class Event(Struct, gc=False):
+class Event(Struct, gc=False, eq=False):
     #: The time that every copy of the event agrees on.
     stamp: int
     #: Tells apart the events of one kind that share a stamp.
@@ -51,11 +52,41 @@ class Step(Event):
     """A user message or a model's reply, with what was seen around it."""
 
     position: int = 0
+    is_reply: bool = False
     size: int | None = None
     text: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    uncached_input_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost: float | None = None
+    cost_input: float | None = None
+    cost_output: float | None = None
+    cost_cache_read: float | None = None
+    cost_cache_write: float | None = None
+    api: str | None = None
+    stop_reason: str | None = None
+    response_model: str | None = None
+    response_id: str | None = None
+    thinking_level: str | None = None
+    tool_count: int | None = None
+    ended: int | None = None
+    ttft_ms: int | None = None
+    http_status: int | None = None
+    error_kind: str | None = None
+    error: str | None = None
+    steering: bool | None = None
+    #: When a message that is not the user's (an extension's, a reminder) asked for this reply.
+    cued: int | None = None
+    retried: bool | None = None
     #: The recorder's word on whether a prompt begins here.
     opens: bool | None = None
     run_started: int | None = None
+    started: int | None = None
+    turn_ended: int | None = None
     run_ended: int | None = None
     #: The recorder saw the prompt end after this step.
     settled: bool | None = None
@@ -65,45 +96,10 @@ class Step(Event):
     cut_off: bool | None = None
 
 
-class Input(Step):
-    steering: bool | None = None
+class SideCall(Step):
+    """A usage record that is no reply in the conversation."""
 
-
-class Reply(Step):
-    model: str | None = None
-    provider: str | None = None
-    api: str | None = None
-    uncached_input_tokens: int = 0
-    cache_read_tokens: int = 0
-    cache_write_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int | None = None
-    cost: float | None = None
-    cost_input: float | None = None
-    cost_output: float | None = None
-    cost_cache_read: float | None = None
-    cost_cache_write: float | None = None
-    stop_reason: str | None = None
-    ended: int | None = None
-    tool_count: int = 0
-    response_model: str | None = None
-    response_id: str | None = None
-    thinking_level: str | None = None
-    ttft_ms: int | None = None
-    http_status: int | None = None
-    error_kind: str | None = None
-    error: str | None = None
-    #: When a message that is not the user's (an extension's, a reminder) asked for this reply.
-    cued: int | None = None
-    retried: bool | None = None
-    started: int | None = None
-    turn_ended: int | None = None
-    #: Set on a side call alone: a usage record that is no reply in the conversation.
-    purpose: str | None = None
-
-
-class SideCall(Reply):
-    pass
+    purpose: str = ""
 
 
 class Unmetered(Event):
@@ -135,10 +131,10 @@ class Tool(Event):
     text: str | None = None
 
 
-KINDS: tuple[type[Event], ...] = (Session, Input, Reply, Tool, SideCall, Unmetered)
+KINDS: tuple[type[Event], ...] = (Session, Step, Tool, SideCall, Unmetered)
 CONTENT_COLUMNS = ("text", "arguments", "intent", "error", "workdir")
 #: Every column with its Python type.
-COLUMNS: dict[str, object] = {
+COLUMNS: dict[str, Any] = {
     field.name: get_args(field.type)[0] if field.default is None else field.type
     for kind in KINDS
     for field in structs.fields(kind)

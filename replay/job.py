@@ -52,11 +52,12 @@ class Job(NamedTuple):
         families: list[int] | None = None,
         horizon: "Horizon | None" = None,
         title: str = "Rebuilding",
+        with_ids: bool = True,
     ) -> Iterator[tuple[list[int], Result]]:
         """Rebuild batch by batch, oldest first. `work` runs where the batch does, so it pickles."""
         if families is None:
             families = self.families()
-        task = partial(_rebuild_then, work, horizon)
+        task = partial(_rebuild_then, work, horizon, with_ids)
         with self.store.watcher.stage(title, len(families)) as advance:
             for done, result in self.store.workers.compute(task, self.store.batches(families)):
                 yield done, result
@@ -96,10 +97,12 @@ def start(paths: Iterable[AnyPath], options: Options) -> Iterator[Job]:
 
 
 def _rebuild_then(
-    work: Callable[["pl.LazyFrame"], Result], horizon: "Horizon | None", batch: "Batch"
+    work: Callable[["pl.LazyFrame"], Result],
+    horizon: "Horizon | None",
+    with_ids: bool,
+    batch: "Batch",
 ) -> tuple[list[int], Result]:
     from replay.trace.rebuild import rebuild
 
-    return batch.families, work(
-        rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon)
-    )
+    spans = rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon, with_ids)
+    return batch.families, work(spans)

@@ -1,5 +1,6 @@
 """Where batches run: in this process, in local worker processes, or on a Dask cluster."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -24,7 +25,7 @@ class Workers:
         import loky
 
         count = min(loky.cpu_count(), len(tasks), MAX_PROCESSES)
-        pool = loky.ProcessPoolExecutor(count)
+        pool = loky.ProcessPoolExecutor(count, initializer=gc.disable)  # parsing makes no cycles
         try:
             yield from _in_order(pool, work, tasks, ahead=3 * count)
         except loky.BrokenProcessPool:

@@ -50,7 +50,7 @@ def duration(milliseconds: float | None) -> str:
     for limit, size, unit in (
         (864e5, 864e5, "d"),
         (36e5, 36e5, "h"),
-        (12e4, 6e4, "m"),
+        (6e4, 6e4, "m"),
         (1e3, 1e3, "s"),
     ):
         if milliseconds >= limit:

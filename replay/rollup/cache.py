@@ -62,6 +62,6 @@ def _update(db: sqlite3.Connection, job: Job, families: list[int], by_tool: bool
         db.executemany("DELETE FROM families WHERE id = ?", [[family] for family in outdated])
         db.execute("DELETE FROM facts WHERE family NOT IN families")
     new = [family for family in families if family not in known]
-    for done, rows in job.over_spans(partial(facts, by_tool), new):
+    for done, rows in job.over_spans(partial(facts, by_tool), new, with_ids=False):
         db.executemany(f"INSERT INTO facts VALUES ({', '.join('?' * len(_COLUMNS))})", rows)
         db.executemany("INSERT INTO families VALUES (?)", [[family] for family in done])

@@ -9,6 +9,7 @@ from replay.rollup.fields import COUNTS, DIMENSIONS, MEASURES, QUARTER_MS, TOKEN
 
 _kind, _failed = pl.col("kind"), pl.col("failed")
 is_model_call = table.is_chat & pl.col("purpose").is_null()
+_OF_SESSION = ("family", "session", "project", "agent", "user")
 COUNTED = {
     "prompts": _kind == "prompt",
     "model_calls": is_model_call,
@@ -41,7 +42,7 @@ def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
         *("start", "end", "model", "provider", "purpose", "tool", "failed", "aborted"),
         *("cost", "unmetered_times", *TOKENS),
     )
-    rows = wanted.filter(_kind != "turn").collect().lazy()
+    rows = wanted.filter(_kind != "turn").collect(engine="in-memory").lazy()
     unmetered = (
         rows.filter(pl.col("unmetered_times").is_not_null())
         .explode("unmetered_times")
@@ -56,9 +57,13 @@ def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
             tool="tool" if by_tool else pl.lit(None, pl.String),
             priced=(table.total_tokens == 0) | (pl.col("cost") > 0).fill_null(False),
         )
-        .group_by(DIMENSIONS)
-        .agg(pl.sum(*COUNTS, *TOKENS, "picodollars"), last_activity=pl.max("end"))
+        .group_by(name for name in DIMENSIONS if name not in _OF_SESSION)
+        .agg(
+            pl.first(*_OF_SESSION),
+            pl.sum(*COUNTS, *TOKENS, "picodollars"),
+            last_activity=pl.max("end"),
+        )
         .select(*DIMENSIONS, *MEASURES)
-        .collect()
+        .collect(engine="in-memory")
         .rows()
     )

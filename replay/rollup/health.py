@@ -56,7 +56,7 @@ class Health(NamedTuple):
 def health(job: Job, where: Filters) -> Health:
     work = partial(_measure, job.selection.start, job.selection.end, dict(where))
     sums, times = work(pl.LazyFrame(schema=table.FULL_SCHEMA))
-    for _, (more_sums, more_times) in job.over_spans(work):
+    for _, (more_sums, more_times) in job.over_spans(work, with_ids=False):
         sums = sums.vstack(more_sums)
         times = times.vstack(more_times).group_by(pl.exclude("count")).agg(pl.sum("count"))
 

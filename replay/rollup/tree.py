@@ -77,7 +77,7 @@ class Tree(NamedTuple):
 
         def line(guides: tuple[bool, ...], name: str, nodes: list[Node]) -> Line:
             start, end = min(n.start for n in nodes), max(n.end for n in nodes)
-            alone = nodes[0] in shown
+            alone = len(nodes) == 1
             return Line(
                 *(guides, name, nodes[0].kind if alone else "fold", share(start), share(end)),
                 sum(node.end - node.start for node in nodes),
@@ -95,7 +95,7 @@ class Tree(NamedTuple):
             runs = [list(run) for _, run in groupby(node.children, lambda n: n in shown and n)]
             for run in runs:
                 deeper = (*guides, run is not runs[-1])
-                if run[0] in shown:
+                if len(run) == 1:
                     yield from below(run[0], deeper)
                 else:
                     yield line(deeper, f"… {_counted(run)}", run)
@@ -189,10 +189,6 @@ def _worth_showing(ways: list[tuple[Node, ...]], most: int) -> set[Node]:
         if len(shown) >= most * 2 // 3:  # the folds take lines too
             break
         shown.update(way)
-    for node in list(shown):  # a fold of one saves no line
-        hidden = [child for child in node.children if child not in shown]
-        if len(hidden) == 1 < len(node.children):
-            shown.add(hidden[0])
     return shown
 
 

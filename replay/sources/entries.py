@@ -1,6 +1,6 @@
 """The agents' own JSON, as far as we read it. The recorder writes messages in the same shape."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
@@ -12,10 +12,14 @@ IsoTime = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, lt=2**40)]
 Amount = Annotated[float, Meta(ge=0, le=1e10)]
 ABSENT = Raw()
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def milliseconds(moment: datetime | None) -> int | None:
-    time = round(moment.timestamp() * 1000) if moment else 0
+    if moment is None:
+        return None
+    since = moment - _EPOCH  # twice as fast as `timestamp`
+    time = (since.days * 86_400 + since.seconds) * 1000 + since.microseconds // 1000
     return time if 0 < time < MAX_TIME else None
 
 
@@ -99,6 +103,8 @@ class Entry(Shape):
 
     type: str | None = None
     id: str | None = None
+    #: Unused, but the decoder is fastest when it finds each key next in line.
+    parent_id: Raw = ABSENT
     timestamp: IsoTime | None = None
     message: Message | None = None
     version: Count | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from replay.events import Reply, Step, Tool
+from replay.events import Step, Tool
 from replay.sources.entries import Block, Entry, Message, milliseconds
 from replay.sources.raw_events import FORMAT, PAYLOAD, Payload, RawEvent, check_format
 from replay.sources.transcript import Keep, Transcript
@@ -67,8 +67,8 @@ class _Reader:
                 self.retrying = True
             case "turn_start":
                 self.turn_started = time
-            case "turn_end" if transcript.replies:
-                transcript.replies[-1].turn_ended = time
+            case "turn_end" if transcript.last_reply:
+                transcript.last_reply.turn_ended = time
             case "message_end" if data.message:
                 self._read_message(data.message, bool(data.signal_aborted), time)
             case "tool_execution_start" | "tool_execution_end" if data.call:
@@ -98,7 +98,7 @@ class _Reader:
         if step is None:
             return
         step.opens, step.run_started = self.opens, self.run_started
-        if isinstance(step, Reply):
+        if step.is_reply:
             step.ended = step.ended or time
             step.started, self.turn_started = self.turn_started, None
             if signalled and step.stop_reason == "error":
@@ -112,13 +112,13 @@ class _Reader:
         if step is None or self.runs:  # omp can start the next run before it ends this one
             return
         step.run_ended, step.cancelled = time, data.signal_aborted or None
-        may_retry = isinstance(step, Reply) and step.stop_reason == "error"
+        may_retry = step.stop_reason == "error"
         if not (self.settles or data.will_continue or may_retry):
             step.settled = self.opens = True
 
     def _settle(self, last: Step | None, data: Payload) -> None:
         if not self.settles:  # only now is it known that all steps so far were one prompt
-            for step in (*self.transcript.inputs, *self.transcript.replies):
+            for step in self.transcript.steps:
                 step.opens, step.settled = step.opens if step.position == 0 else False, None
         self.settles = self.opens = True
         self.runs = 0

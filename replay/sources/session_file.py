@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import IO
 
 from replay.errors import Unreadable
-from replay.events import Reply
 from replay.identity import UUID
 from replay.sources.entries import Entry, Marker, milliseconds
 from replay.sources.jsonl import Parser
@@ -34,27 +33,28 @@ class _Reader:
         self.agent: str | None = None
         self.clock = 0
         self.seen: dict[str | None, datetime | None] = {}
-        self.last_reply_id: str | None = None
+        self.last_failure_id: str | None = None
 
     def read(self, entries: Iterable[Entry]) -> None:
+        seen, found = self.seen, self.found
         for entry in entries:
-            if entry.type != "message" or not self.found:
+            if entry.type != "message" or not found:
                 self._begin_session(entry)
-                if not self.found:
+                if not found:
                     continue
-            transcript, message = self.found[-1], entry.message
-            if entry.id and self.seen.get(entry.id, ...) == entry.timestamp:
+            if entry.id and entry.id in seen and seen[entry.id] == entry.timestamp:
                 continue  # a repeated line
-            self.seen[entry.id] = entry.timestamp
+            seen[entry.id] = entry.timestamp
+            transcript, message = found[-1], entry.message
             if not self.agent and (agent := _writer(entry)):
                 self.agent = agent
                 transcript.be(agent)
-            self.clock = (
-                milliseconds(entry.timestamp) or (message and message.timestamp) or self.clock
-            )
+            written = milliseconds(entry.timestamp) or (message and message.timestamp)
+            self.clock = written = written or self.clock
             if message and entry.type in ("message", None):
-                if type(transcript.add_message(message, self.clock)) is Reply:
-                    self.last_reply_id = entry.id
+                transcript.add_message(message, written)
+                if message.stop_reason == "error":
+                    self.last_failure_id = entry.id
             else:
                 self._read_other(transcript, entry)
 
@@ -88,8 +88,10 @@ class _Reader:
             case "model_change" if entry.model:
                 provider, _, model = entry.model.partition("/")
                 transcript.model = (provider, model) if model else (None, provider)
-            case "context_edit" if transcript.replies and entry.target_id == self.last_reply_id:
-                transcript.replies[-1].retried = transcript.replies[-1].stop_reason == "error"
+            case "context_edit" if (
+                transcript.last_reply and entry.target_id == self.last_failure_id
+            ):
+                transcript.last_reply.retried = transcript.last_reply.stop_reason == "error"
             case "session_info" if self.keep:
                 transcript.session.text = self.keep(entry.name) if entry.name else None
             case "session_init":

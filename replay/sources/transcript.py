@@ -1,17 +1,20 @@
 """Turns one copy of a session into events. Session files and recordings both feed it."""
 
+from array import array
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from replay.agents import AGENTS, PI, Agent
-from replay.events import Event, Input, Reply, Session, SideCall, Step, Tool, Unmetered
-from replay.identity import session_key, trace_id
+from replay.events import Event, Session, SideCall, Step, Tool, Unmetered
+from replay.identity import call_tie, session_key, trace_id
 from replay.sources.entries import Block, Cost, Entry, Message, TaskDetails, Usage, milliseconds
 from replay.sources.error_kinds import error_kind
 from replay.sources.jsonl import Parser
 from replay.sources.places import place_of
 
+Call = TypeVar("Call", bound=Step)
 #: Lets content through the privacy gate. Without one, no content is kept.
 Keep = Callable[[str], str] | None
 
@@ -24,15 +27,16 @@ _ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 class Transcript:
     def __init__(self, header: Entry, path: str | None, keep: Keep) -> None:
         self.session = _session(header, path)
-        self.inputs: list[Input] = []
-        self.replies: list[Reply] = []
+        self.steps: list[Step] = []
         self.tools: list[Tool] = []
         self.side_calls: list[SideCall] = []
         self.unmetered: list[Unmetered] = []
+        self.call_ties = array("q")
         self.agent: Agent = PI
         self.keep = keep
         self.session.workdir = self._content(header.cwd)
         self.last_step: Step | None = None
+        self.last_reply: Step | None = None
         self.cued: int | None = None
         #: The provider and model that a call naming none is taken to have used.
         self.model: tuple[str | None, str | None] = (None, None)
@@ -47,8 +51,7 @@ class Transcript:
     def events(self) -> tuple[Sequence[Event], ...]:
         """In the order of `events.KINDS`."""
         self.session.agent = self.agent.name
-        groups = self.inputs, self.replies, self.tools, self.side_calls, self.unmetered
-        return [self.session], *groups
+        return [self.session], self.steps, self.tools, self.side_calls, self.unmetered
 
     def be(self, agent: str | None) -> None:
         self.agent = AGENTS.get(agent or "", self.agent)
@@ -103,34 +106,25 @@ class Transcript:
     def _is_current(self, tool: Tool) -> bool:
         return self.last_step is not None and tool.stamp == self.last_step.stamp
 
-    def _add_input(self, message: Message, written: int) -> Input:
+    def _add_input(self, message: Message, written: int) -> Step:
         stamp = message.timestamp or written
-        size, text = self._text(message)
-        position = len(self.inputs) + len(self.replies)
-        step = Input(stamp, _occurrence(self._input_stamps, stamp), written, position, size, text)
+        occurrence = _occurrence(self._input_stamps, stamp)
+        step = Step(stamp, occurrence, written, len(self.steps), False, *self._text(message))
         step.steering = message.steering
-        self.inputs.append(step)
+        self.steps.append(step)
         self.last_step = step
         return step
 
-    def _add_reply(self, message: Message, written: int) -> Reply:
+    def _add_reply(self, message: Message, written: int) -> Step:
         stamp = message.timestamp or written
-        size, text = self._text(message)
-        position = len(self.inputs) + len(self.replies)
-        reply = Reply(stamp, _occurrence(self._reply_stamps, stamp), written, position, size, text)
         if message.model:
             self.model = message.provider, message.model
-        self._bill(reply, message.usage or _NO_USAGE)
-        reply.api = message.api
-        reply.stop_reason = message.stop_reason
-        reply.response_model = message.response_model
-        reply.response_id = message.response_id
-        reply.thinking_level = message.thinking_level
-        reply.cued, self.cued = self.cued, None
+        reply = self._call(Step, stamp, _occurrence(self._reply_stamps, stamp), written, message)
         duration = message.duration if message.duration_ms is None else message.duration_ms
-        reply.ended = message.completed_at or (
-            None if duration is None else stamp + round(duration)
-        )
+        if duration is not None and not reply.ended:
+            reply.ended = stamp + round(duration)
+        if self.cued:
+            reply.cued, self.cued = self.cued, None
         if message.ttft is not None:
             reply.ttft_ms = round(message.ttft)
         if message.retry_recovery:
@@ -139,19 +133,19 @@ class Transcript:
             reply.http_status = status = message.error_status
             reply.error_kind = message.error_kind or error_kind(message.error_message, status)
             reply.error = self._content(message.error_message)
+        calls: list[Tool] = []
         if type(message.content) is tuple:
-            calls: list[Tool] = []
             for block in message.content:
                 if block.type == "toolCall":
                     calls.append(self._add_tool(reply, len(calls), block))
-            reply.tool_count = len(calls)
-            self.unanswered = calls + self.unanswered[:MAX_STALE_CALLS]
+        reply.tool_count = len(calls)
         if self._early_starts:
-            for tool in self.unanswered[: reply.tool_count]:
+            for tool in calls:
                 tool.started = self._early_starts.get(tool.call_id)
             self._early_starts.clear()
-        self.replies.append(reply)
-        self.last_step = reply
+        self.unanswered = calls + self.unanswered[:MAX_STALE_CALLS] if self.unanswered else calls
+        self.steps.append(reply)
+        self.last_step = self.last_reply = reply
         return reply
 
     def _add_tool(self, under: Event, position: int, call: Block) -> Tool:
@@ -173,9 +167,9 @@ class Transcript:
         if message.usage:  # stamped by its message, as a recording cannot know the entry's time
             self._add_side_call("tool", message.usage, stamp, written)
         call_id = message.tool_call_id
-        for index, tool in enumerate(self.unanswered):
+        for tool in self.unanswered:
             if tool.call_id == call_id or call_id is None or tool.call_id is None:
-                del self.unanswered[index]
+                self.unanswered.remove(tool)
                 break
         else:
             return
@@ -192,28 +186,34 @@ class Transcript:
                     nested.text = self._content(call.error)
 
     def _add_side_call(self, purpose: str, usage: Usage, stamp: int, written: int) -> SideCall:
-        call = SideCall(stamp, _occurrence(self._side_stamps, (stamp, purpose)), written)
-        call.purpose = purpose
-        self._bill(call, usage)
+        occurrence = _occurrence(self._side_stamps, (stamp, purpose))
+        call = self._call(SideCall, stamp, occurrence, written, Message(usage=usage))
+        call.purpose, call.size = purpose, None
         self.side_calls.append(call)
         return call
 
-    def _bill(self, call: Reply, usage: Usage) -> None:
-        call.provider, call.model = self.model
-        call.uncached_input_tokens = usage.input or 0
-        call.cache_read_tokens = usage.cache_read or 0
-        call.cache_write_tokens = usage.cache_write or 0
-        call.output_tokens = usage.output or 0
-        call.reasoning_tokens = usage.reasoning_tokens or usage.reasoning
+    def _call(
+        self, kind: type[Call], stamp: int, occurrence: int, written: int, message: Message
+    ) -> Call:
+        usage = message.usage or _NO_USAGE
         cost = usage.cost or _NO_COST
-        call.cost_input = cost.input
-        call.cost_output = cost.output
-        call.cost_cache_read = cost.cache_read
-        call.cost_cache_write = cost.cache_write
-        call.cost = cost.total
-        if cost.total is None:
-            parts = cost.input, cost.output, cost.cache_read, cost.cache_write
-            call.cost = sum(filter(None, parts))
+        total = cost.total
+        if total is None:
+            total = sum(filter(None, (cost.input, cost.output, cost.cache_read, cost.cache_write)))
+        size, text = self._text(message)
+        provider, model = self.model
+        inputs, outputs = usage.input or 0, usage.output or 0
+        reads, writes = usage.cache_read or 0, usage.cache_write or 0
+        if tokens := inputs + reads + writes + outputs:
+            self.call_ties.append(call_tie(stamp, tokens))
+        # By position, in the order of the fields: this runs once for every call ever made.
+        return kind(
+            stamp, occurrence, written, len(self.steps), True, size, text, provider, model,
+            inputs, reads, writes, outputs, usage.reasoning_tokens or usage.reasoning,
+            total, cost.input, cost.output, cost.cache_read, cost.cache_write,
+            message.api, message.stop_reason, message.response_model, message.response_id,
+            message.thinking_level, None, message.completed_at,
+        )  # fmt: skip
 
     def _text(self, message: Message) -> tuple[int, str | None]:
         """The UTF-8 size of a message's text blocks, and their text if content is kept."""

@@ -14,34 +14,48 @@ from replay.store.content import ContentPolicy
 BATCH_EVENTS = 60_000
 #: Content makes an event about this many times larger.
 CONTENT_WEIGHT = 6
+_EVENTS = pl.Schema(events.COLUMNS)
 _COPIES = {"copy": pl.Int64, "family": pl.Int64, "shows": pl.Boolean}
 
 
+#: Parquet data, and the copies wanted from it. An outdated twin of one may be in another part.
+Extract = tuple[bytes, list[int]]
+
+
 class Batch(NamedTuple):
-    """Parquet data with the copies wanted from it. It can travel to a worker as it is."""
+    """It can travel to a worker as it is."""
 
     families: list[int]
-    event_parts: list[bytes]
-    bundle_parts: list[bytes]
+    event_parts: list[Extract]
+    bundle_parts: list[Extract]
     #: Each copy's `family`, and whether it `shows` its content.
     copies: pl.DataFrame
 
     def events(self) -> pl.DataFrame | None:
-        return self._load(self.event_parts, events.CONTENT_COLUMNS)
+        return self._load(self.event_parts, _EVENTS, events.CONTENT_COLUMNS)
 
     def bundled_spans(self) -> pl.DataFrame | None:
-        return self._load(self.bundle_parts, spans.CONTENT_COLUMNS)
+        return self._load(self.bundle_parts, spans.SCHEMA, spans.CONTENT_COLUMNS)
 
-    def _load(self, parts: list[bytes], content: tuple[str, ...]) -> pl.DataFrame | None:
+    def _load(
+        self, parts: list[Extract], schema: pl.Schema, content: tuple[str, ...]
+    ) -> pl.DataFrame | None:
         if not parts:
             return None
-        showing = self.copies.filter("shows")["copy"]
-        shown = pl.col("copy").is_in(showing.implode())
-        rows = pl.scan_parquet(parts).filter(pl.col("copy").is_in(self.copies["copy"].implode()))
+        shown = pl.col("copy").is_in(self.copies.filter("shows")["copy"].implode())
+        rows = pl.concat(
+            (pl.read_parquet(data).filter(pl.col("copy").is_in(ids)) for data, ids in parts),
+            how="diagonal",
+        )
+        present = rows.schema
         return rows.with_columns(
-            (pl.when(shown).then(name) if len(showing) else pl.lit(None, pl.String)).alias(name)
-            for name in content
-        ).collect()
+            *(pl.when(shown).then(name) for name in content if name in present),
+            *(
+                pl.lit(None, dtype).alias(name)
+                for name, dtype in schema.items()
+                if name not in present
+            ),
+        )
 
 
 class _Member(NamedTuple):
@@ -73,10 +87,16 @@ def batches(catalog: Catalog, families: list[int], policy: ContentPolicy) -> Ite
 
 
 def _loaded(catalog: Catalog, group: list[_Member]) -> Batch:
-    parts = {member.part: member.is_bundle for member in group}
+    def extracts(of_bundles: bool) -> list[Extract]:
+        wanted = defaultdict(list)
+        for member in group:
+            if member.is_bundle == of_bundles:
+                wanted[member.part].append(member.copy)
+        return [(catalog.read_part(part), copies) for part, copies in wanted.items()]
+
     return Batch(
         list(dict.fromkeys(member.family for member in group)),
-        [catalog.read_part(part) for part, is_bundle in parts.items() if not is_bundle],
-        [catalog.read_part(part) for part, is_bundle in parts.items() if is_bundle],
+        extracts(of_bundles=False),
+        extracts(of_bundles=True),
         pl.DataFrame([(m.copy, m.family, m.shows) for m in group], _COPIES, orient="row"),
     )

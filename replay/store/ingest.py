@@ -114,14 +114,9 @@ class _Reading:
         return int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8]) >> 1
 
     def describe(self, transcript: Transcript) -> Copy:
-        session, calls = transcript.session, transcript.replies + transcript.side_calls
-        times = [event.written for event in (*transcript.inputs, *calls)]
+        session, tools = transcript.session, transcript.tools
+        times = [event.written for event in (*transcript.steps, *transcript.side_calls)]
         places = session.key, session.place, session.parent_place, session.parent_session_id
-        ties = array("q")
-        for c in calls:
-            inputs = c.uncached_input_tokens + c.cache_read_tokens + c.cache_write_tokens
-            if tokens := inputs + c.output_tokens:
-                ties.append(call_tie(c.stamp, tokens))
         return Copy(
             id=self._next_id(),
             path=self.name,
@@ -131,9 +126,9 @@ class _Reading:
             ties=" ".join({trace_id(place) for place in places if place}),
             cwd=session.cwd,
             first=session.stamp or min(times, default=0),
-            last=max([*times, *(tool.answer_written or 0 for tool in transcript.tools)], default=0),
-            rows=len(times) + len(transcript.tools),
-            calls=ties.tobytes(),
+            last=max([*times, *(tool.answer_written or 0 for tool in tools[-1:])], default=0),
+            rows=len(times) + len(tools),
+            calls=transcript.call_ties.tobytes(),
         )
 
     def _read_bundle(self, file: IO[bytes]) -> Iterator[Part]:

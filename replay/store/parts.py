@@ -22,6 +22,7 @@ _ROW_TYPES = [
     pa.struct([(name, _ARROW_TYPES[events.COLUMNS[name]]) for name in kind.__struct_fields__])
     for kind in events.KINDS
 ]
+_FEW_VALUES = ["copy", "kind", "provider", "model", "api", "stop_reason", "tool", "suffix"]
 _FORMAT_KEY, _COPIES_KEY = b"replay.store.format", b"replay.store.copies"
 
 
@@ -50,10 +51,11 @@ class EventRows:
 
 
 def pack(table: pa.Table, copies: list[Copy]) -> Part:
+    """Columns with no value are left out, and most are: few fields are in every source."""
+    table = table.select([n for n in table.column_names if table[n].null_count < len(table)])
     sink = pa.BufferOutputStream()
-    words = [field.name for field in table.schema if field.type not in (pa.int64(), pa.float64())]
     with pq.ParquetWriter(
-        sink, table.schema, use_dictionary=words, write_statistics=False, store_schema=False
+        sink, table.schema, use_dictionary=_FEW_VALUES, write_statistics=False, store_schema=False
     ) as writer:
         writer.write_table(table)
         described = msgspec.json.encode(copies)
@@ -77,4 +79,7 @@ def merge(parts: list[Part]) -> Part:
         table = pq.ParquetFile(pa.BufferReader(part.data)).read()
         wanted = pa.array([copy.id for copy in part.copies], pa.int64())
         tables.append(table.filter(pc.is_in(table["copy"], wanted)))
-    return pack(pa.concat_tables(tables), [copy for part in parts for copy in part.copies])
+    return pack(
+        pa.concat_tables(tables, promote_options="default"),
+        [copy for part in parts for copy in part.copies],
+    )

@@ -21,9 +21,9 @@ def trace_id(key: pl.Expr) -> pl.Expr:
     return _hashed(key, 16)
 
 
-def span_id(*facts: str | pl.Expr) -> pl.Expr:
-    """A hash of the session's key and the facts, which are column names or expressions."""
-    return _hashed(pl.concat_str("key", *facts, separator=":"), 8)
+def span_id(key: str | pl.Expr, *facts: str | pl.Expr) -> pl.Expr:
+    """A hash of the session's key and the facts. Strings name columns."""
+    return _hashed(pl.concat_str(key, *facts, separator=":"), 8)
 
 
 def _number(text: pl.Expr) -> pl.Expr:

@@ -2,30 +2,40 @@
 
 import polars as pl
 
+from replay.trace.lookup import looked_up
+
 #: Equal in every copy of an event, in whichever session's file.
-STEP_KEY = ["kind", "stamp", "occurrence"]
-TOOL_KEY = ["stamp", "occurrence", "position", "suffix"]
-SIDE_KEY = ["stamp", "occurrence", "purpose"]
+EVENT_KEY = ["stamp", "occurrence"]
+STEP_KEY = [*EVENT_KEY, "is_reply"]
+TOOL_KEY = [*EVENT_KEY, "position", "suffix"]
+SIDE_KEY = [*EVENT_KEY, "purpose"]
 #: Guards against two sessions' own events that happen to share a millisecond.
 _LIKENESS = ("size", "output_tokens", "tool")
 
 
+def holders_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """For each copy, the session that it tells of."""
+    facts = sessions.select("key", "session", "header", "family", shared=pl.col("copies") > 1)
+    return copies.select("copy", "rank", "recorded", "key").join(facts, on="key").drop("key")
+
+
 def owned(
-    events: pl.DataFrame, key: list[str], copies: pl.DataFrame, sessions: pl.DataFrame
+    events: pl.DataFrame, key: list[str], holders: pl.DataFrame, sessions: pl.DataFrame
 ) -> pl.DataFrame:
-    """One row for each event, with its owner in `session`."""
-    holders = copies.select("copy", "rank", "recorded", "key").join(
-        sessions.select("key", "session", "header", "family", shared=pl.col("copies") > 1), on="key"
-    )
-    events = events.join(holders.drop("key"), on="copy", maintain_order="left").with_columns(
+    """One row for each event, with its owner in `session`. Each session's rows stand together."""
+    if events.is_empty():
+        return events.with_columns(session=pl.lit(None, pl.UInt32))
+    events = looked_up(events, holders, "copy").with_columns(
         inherited=(~pl.col("recorded") & (pl.col("written") <= pl.col("header"))).fill_null(False)
     )
-    if events["inherited"].any():
-        events = _passed_up(events, sessions)
-        events = _with_one_owner(events, key)
-    if events["shared"].any():
-        events = _merged(events, key)
-    return events.drop("copy", "rank", "header", "family", "shared", "inherited")
+    if events["inherited"].any() or events["shared"].any():
+        tangled = (pl.col("inherited") | pl.col("shared")).any().over("family")
+        alone, related = events.filter(~tangled), events.filter(tangled)
+        # A time that keeps a file's order even if the clock was set back, to interleave copies by.
+        related = related.with_columns(order=pl.col("written").cum_max().over("copy"))
+        related = _with_one_owner(_passed_up(related, sessions), key)
+        events = pl.concat([alone, _merged(related, key).select(alone.columns)])
+    return events.drop("copy", "rank", "recorded", "header", "family", "shared", "inherited")
 
 
 def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
@@ -40,10 +50,7 @@ def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
         moving = moving.filter(goes_on).with_columns(session="parent").drop("parent", "forked_at")
         if moving.is_empty():
             break
-    events = pl.concat([*placed, moving])
-    return events.with_columns(
-        shared=(pl.col("shared") | pl.col("inherited")).any().over("session")
-    )
+    return pl.concat([*placed, moving])
 
 
 def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
@@ -58,10 +65,10 @@ def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 
 def _merged(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
     """Each field comes from the best copy that knows it."""
-    merged = (
-        events.filter("shared")
-        .sort("inherited", "rank")
-        .group_by("session", *key, maintain_order=True)
+    in_file = ["position"] if "position" in events.columns else []
+    return (
+        events.sort("inherited", "rank")
+        .group_by("session", *key)
         .agg(pl.all().first(ignore_nulls=True))
+        .sort("session", "order", *dict.fromkeys(in_file + key))
     )
-    return pl.concat([events.filter(~pl.col("shared")), merged.select(events.columns)])

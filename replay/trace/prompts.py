@@ -5,29 +5,19 @@ from collections.abc import Callable
 import polars as pl
 
 from replay.agents import AGENTS, Agent
+from replay.trace.lookup import looked_up, of_row
 from replay.trace.tools import TURN, is_unfinished
 
-is_reply = pl.col("kind") == "Reply"
+is_reply = pl.col("is_reply")
 is_input = ~is_reply
 _begins_session = (pl.col("session") != pl.col("session").shift()).fill_null(True)
 
 
 def timeline(steps: pl.DataFrame, tools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     """User messages and replies in order, each with the number of its `prompt` in the batch."""
-    steps = _with_outcome(_in_file_order(steps))
+    steps = _with_outcome(steps)
     steps = _with_tool_facts(steps, tools, sessions)
     return steps.with_columns(opens=_opens_prompt()).with_columns(prompt=pl.col("opens").cum_sum())
-
-
-def _in_file_order(steps: pl.DataFrame) -> pl.DataFrame:
-    return steps.sort("session", "order", "position", "stamp", "kind", "occurrence")
-
-
-def with_order(steps: pl.DataFrame) -> pl.DataFrame:
-    """A time that keeps a file's order even if the clock was set back, to interleave copies by."""
-    return steps.sort("copy", "position").with_columns(
-        order=pl.col("written").cum_max().over("copy")
-    )
 
 
 def _with_outcome(steps: pl.DataFrame) -> pl.DataFrame:
@@ -60,14 +50,14 @@ def _with_tool_facts(
             closed_by_tool=pl.col("closes").max(),
         )
     )
-    steps = steps.join(facts, on=TURN, how="left", maintain_order="left")
+    steps = looked_up(steps, facts, TURN)
     stopped = pl.col("failed") | pl.col("aborted")
     return steps.with_columns(
         # A user message can share its stamp with a reply, but has no tools.
         *(pl.when(is_reply).then(name) for name in ("tools_end", "tools_start", "tools_written")),
         unanswered=(is_reply & pl.col("unanswered") & ~stopped).fill_null(False),
         closed_by_tool=(is_reply & pl.col("closed_by_tool")).fill_null(False),
-        agent=pl.lit(sessions["agent"]).gather(pl.col("session")),
+        agent=of_row(sessions, "agent", "session"),
     )
 
 
@@ -145,25 +135,34 @@ def prompts_of(steps: pl.DataFrame) -> pl.DataFrame:
     """A row for each prompt, in order. `steps` has been through `with_turns`."""
     late = is_input & agent_is(lambda agent: agent.writes_input_late)
     began = pl.when(late).then("stamp").otherwise(pl.coalesce("cued", "written"))
-    openers = steps.filter("opens").select(
-        *("prompt", "session", "prompt_index", "stamp", "occurrence"),
-        opener="kind",
-        began=pl.coalesce("run_started", began),
-        input=pl.when(is_input).then("text"),
-        first_input_bytes=pl.when(is_input).then("size"),
+    openers = (
+        steps.lazy()
+        .filter("opens")
+        .select(
+            *("prompt", "session", "prompt_index", "stamp", "occurrence"),
+            opener=pl.when(is_reply).then(pl.lit("reply")).otherwise(pl.lit("user")),
+            began=pl.coalesce("run_started", began),
+            input=pl.when(is_input).then("text"),
+            first_input_bytes=pl.when(is_input).then("size"),
+        )
     )
-    closers = steps.filter(pl.col("opens").shift(-1, fill_value=True)).select(
-        "run_ended",
-        "settled",
-        finished=is_finished,
-        # A last error that was to be retried: the wait for the retry was cancelled.
-        cancelled=pl.col("cancelled") | (pl.col("failed") & pl.col("retried")),
-        incomplete=is_input | pl.col("unanswered") | pl.col("cut_off"),
+    closers = (
+        steps.lazy()
+        .filter(pl.col("opens").shift(-1, fill_value=True))
+        .select(
+            "run_ended",
+            "settled",
+            finished=is_finished,
+            # A last error that was to be retried: the wait for the retry was cancelled.
+            cancelled=pl.col("cancelled") | (pl.col("failed") & pl.col("retried")),
+            incomplete=is_input | pl.col("unanswered") | pl.col("cut_off"),
+        )
     )
-    inputs = steps.select("prompt", input_bytes=pl.when(is_input).then("size"), end="end")
+    inputs = steps.lazy().select("prompt", input_bytes=pl.when(is_input).then("size"), end="end")
     inputs = inputs.group_by("prompt").agg(pl.sum("input_bytes"), pl.max("end"))
     turns = (
-        steps.filter(is_reply)
+        steps.lazy()
+        .filter(is_reply)
         .group_by("prompt")
         .agg(
             pl.col("provider", "model").first(),
@@ -185,4 +184,5 @@ def prompts_of(steps: pl.DataFrame) -> pl.DataFrame:
             aborted=(pl.col("aborted") | pl.col("cancelled")).fill_null(False),
             attempts=1 + pl.col("failures").fill_null(0) - pl.col("failed").cast(pl.Int64),
         )
+        .collect(engine="in-memory")
     )

@@ -14,7 +14,8 @@ def roots_of(
 ) -> pl.DataFrame:
     """Only final spans count, so a root tells of nothing that has not gone out."""
     of_prompts = (
-        prompts.filter("final")
+        prompts.lazy()
+        .filter("final")
         .group_by("session")
         .agg(
             pl.sum("turn_count"),
@@ -27,7 +28,8 @@ def roots_of(
         )
     )
     of_calls = (
-        calls.filter("final")
+        calls.lazy()
+        .filter("final")
         .with_columns(inputs=table.input_tokens, price=table.picodollars.cast(pl.Int128))
         .group_by("session")
         .agg(
@@ -41,13 +43,13 @@ def roots_of(
         )
     )
     of_tools = (
-        tools.select("session", "failed", "final")
+        tools.lazy()
         .filter("final")
         .group_by("session")
         .agg(tool_count=pl.len(), tool_error_count=pl.sum("failed"))
     )
-    of_unmetered = unmetered.group_by("session").agg(unmetered_times=pl.col("stamp").sort())
-    roots = sessions
+    of_unmetered = unmetered.lazy().group_by("session").agg(unmetered_times=pl.col("stamp").sort())
+    roots = sessions.lazy().drop("parent_session_id")
     for summary in (of_prompts, of_calls, of_tools, of_unmetered):
         roots = roots.join(summary, on="session", how="left", maintain_order="left")
     counts = pl.col("^.*_count$", "session_input_tokens", "session_output_tokens")
@@ -59,4 +61,5 @@ def roots_of(
         )
         .filter(table.coverage > 0)
         .with_columns(pl.col("failed").fill_null(False), final=True)
+        .collect(engine="in-memory")
     )

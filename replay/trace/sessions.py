@@ -3,6 +3,7 @@
 import polars as pl
 
 from replay.trace import ids
+from replay.trace.lookup import looked_up
 
 
 def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
@@ -37,8 +38,10 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
     known = _with_parent_key(known, copies)
     sessions = pl.concat([known, _missing_parents(known)], how="diagonal")
     sessions = sessions.sort("header", "key", nulls_last=True).with_row_index("session")
-    parents = sessions.select(parent_key="key", parent="session", parent_id="session_id")
-    return sessions.join(parents, on="parent_key", how="left", maintain_order="left")
+    parents = sessions.select(parent_key="key", parent="session")
+    return looked_up(sessions, parents, "parent_key").with_columns(
+        pl.col("subagent").fill_null(False), pl.col("cwd").fill_null("")
+    )
 
 
 def _with_parent_key(sessions: pl.DataFrame, copies: pl.DataFrame) -> pl.DataFrame:

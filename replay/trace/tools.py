@@ -2,6 +2,8 @@
 
 import polars as pl
 
+from replay.trace.lookup import looked_up
+
 #: Tools carry the key of their reply.
 TURN = ["session", "stamp", "occurrence"]
 
@@ -20,16 +22,19 @@ def timed_tools(tools: pl.DataFrame) -> pl.DataFrame:
 def _with_batch_facts(tools: pl.DataFrame) -> pl.DataFrame:
     """Pi stamps all results of a parallel batch when its slowest call ends."""
     overlaps = _answered - _duration < _answered.shift() - 1
-    several = tools.join(tools.filter(pl.col("position") == 1), on=TURN, how="semi")
+    # A reply's calls stand together, so each call after the first has its siblings just above it.
+    several = tools.select(*TURN, "position", "answered", "duration").filter(
+        (pl.col("position") > 0) | (pl.col("position").shift(-1) > 0)
+    )
     batches = (
-        several.sort("position")
+        several.with_columns(overlaps=overlaps & (pl.col("position") > 0))
         .group_by(TURN)
         .agg(
-            parallel=overlaps.any() | _duration.is_null().all(),
+            parallel=pl.col("overlaps").any() | _duration.is_null().all(),
             batch_start=_answered.min() - _duration.max(),
         )
     )
-    return tools.join(batches, on=TURN, how="left", maintain_order="left")
+    return looked_up(tools, batches, TURN)
 
 
 def _timed(tools: pl.DataFrame) -> pl.DataFrame:
