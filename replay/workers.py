@@ -1,9 +1,14 @@
 """Where batches run: in this process, in local worker processes, or on a Dask cluster."""
 
 import gc
+import os
+import signal
+import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from replay import __version__
@@ -21,17 +26,14 @@ class Workers:
         if len(tasks) <= 2:  # done before a process would have started
             yield from map(work, tasks)
             return
-        # Unlike multiprocessing, loky neither forks nor runs the caller's script again.
-        import loky
-
-        count = min(loky.cpu_count(), len(tasks), MAX_PROCESSES)
-        pool = loky.ProcessPoolExecutor(count, initializer=gc.disable)  # parsing makes no cycles
+        count = min(_cores(), len(tasks), MAX_PROCESSES)
+        pool = _process_pool(count)
         try:
-            yield from _in_order(pool, work, tasks, ahead=3 * count)
-        except loky.BrokenProcessPool:
+            yield from _in_order(pool, work, tasks, ahead=4 * count)
+        except BrokenExecutor:
             raise TryLater("a worker process was killed, perhaps for lack of memory") from None
         finally:
-            pool.shutdown(kill_workers=True)
+            pool.shutdown()
 
     def compute(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """For work that is done inside Polars and Arrow."""
@@ -96,14 +98,52 @@ class Cluster(Workers):
         self._client.close()
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _process_pool(count: int) -> Executor:
+    """Forking saves a tenth of a first report, but is safe only before any thread has started."""
+    native_threads = "polars" in sys.modules or "replay.sources.remote" in sys.modules
+    if sys.platform == "linux" and threading.active_count() == 1 and not native_threads:
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        return ProcessPoolExecutor(count, get_context("fork"), _start_worker, (os.getpid(),))
+    # Unlike multiprocessing's own `spawn`, loky does not run the caller's script again.
+    import loky
+
+    pool: Executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),))
+    return pool
+
+
+def _start_worker(parent: int) -> None:
+    gc.disable()  # parsing makes no cycles
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def die_with_parent() -> None:
+        """A worker that outlived a killed parent would wait for ever, holding the store's lock."""
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=die_with_parent, daemon=True).start()
+
+
 def _in_order(
     pool: Executor, work: Callable[[Task], Result], tasks: Iterable[Task], ahead: int
 ) -> Iterator[Result]:
     """`Executor.map`, but with few results waiting, so that memory stays flat."""
     running: deque[Future[Any]] = deque()
-    for task in tasks:
-        running.append(pool.submit(work, task))
-        if len(running) >= ahead:
+    try:
+        for task in tasks:
+            running.append(pool.submit(work, task))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
             yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()

@@ -48,6 +48,7 @@ def main() -> int:
 
 
 def _run(command: str, arguments: argparse.Namespace) -> int:
+    import gc
     import signal
     import sqlite3
 
@@ -55,6 +56,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     from replay.errors import ReplayError, cause
 
     console.set_up()
+    gc.set_threshold(100_000)  # we make few cycles, and the default looks for them all the time
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = int(import_module(f"replay.cli.{command}").run(arguments))

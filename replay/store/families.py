@@ -43,6 +43,7 @@ def _pairs_that_share_a_call(calls: list[bytes]) -> list[tuple[int, int]]:
     data = b"".join(calls)
     ties = pl.Series(pa.Array.from_buffers(pa.int64(), len(data) // 8, [None, pa.py_buffer(data)]))
     ends = pl.Series([len(blob) // 8 for blob in calls], dtype=pl.Int64).cum_sum()
-    shared = ties.is_duplicated().arg_true()
+    ordered = ties.sort()  # far leaner than `is_duplicated`, and nearly in order already
+    shared = ties.is_in(ordered.filter(ordered == ordered.shift()).implode()).arg_true()
     holders = pl.DataFrame({"tie": ties[shared], "member": ends.search_sorted(shared, "right")})
     return holders.select("member", first=pl.min("member").over("tie")).unique().rows()

@@ -18,10 +18,6 @@ _ARROW_TYPES: dict[object, pa.DataType] = {
     str: pa.string(),
     list[str]: pa.list_(pa.string()),
 }
-_ROW_TYPES = [
-    pa.struct([(name, _ARROW_TYPES[events.COLUMNS[name]]) for name in kind.__struct_fields__])
-    for kind in events.KINDS
-]
 _FEW_VALUES = ["copy", "kind", "provider", "model", "api", "stop_reason", "tool", "suffix"]
 _FORMAT_KEY, _COPIES_KEY = b"replay.store.format", b"replay.store.copies"
 
@@ -39,20 +35,19 @@ class EventRows:
             copies.extend(repeat(copy, len(group)))
 
     def table(self) -> pa.Table:
-        tables = [
-            pa.Table.from_struct_array(pa.array(rows, row_type))
-            .append_column("copy", pa.array(copies, pa.int64()))
-            .append_column("kind", pa.repeat(kind.__name__, len(rows)))
-            for kind, row_type, rows, copies in zip(
-                events.KINDS, _ROW_TYPES, self._rows, self._copies, strict=True
-            )
-        ]
+        tables = []
+        for kind, rows, copies in zip(events.KINDS, self._rows, self._copies, strict=True):
+            columns = {"copy": pa.array(copies, pa.int64()), "kind": pa.repeat(kind.__name__, len(rows))}
+            # A column with no value is left out, and half are: few fields are in every source.
+            for name, values in zip(kind.__struct_fields__, zip(*rows, strict=True), strict=False):
+                column = pa.array(values, _ARROW_TYPES[events.COLUMNS[name]])
+                if column.null_count < len(rows):
+                    columns[name] = column
+            tables.append(pa.table(columns))
         return pa.concat_tables(tables, promote_options="default")
 
 
 def pack(table: pa.Table, copies: list[Copy]) -> Part:
-    """Columns with no value are left out, and most are: few fields are in every source."""
-    table = table.select([n for n in table.column_names if table[n].null_count < len(table)])
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink, table.schema, use_dictionary=_FEW_VALUES, write_statistics=False, store_schema=False

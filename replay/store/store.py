@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -175,6 +176,7 @@ class Store:
         for outcome in refresh.read_files(
             catalog, changes.to_read, self.policy, self.is_usual, self.workers, self.watcher
         ):
+            import_module("polars")  # it is needed next, so load it while the workers read
             if outcome.problem:
                 problems.append(f"{outcome.path}: {outcome.problem}")
 
