@@ -59,7 +59,9 @@ class Job(NamedTuple):
             families = self.families()
         task = partial(_rebuild_then, work, horizon, with_ids)
         with self.store.watcher.stage(title, len(families)) as advance:
-            for done, result in self.store.workers.compute(task, self.store.batches(families)):
+            for done, result in self.store.workers.compute(
+                task, self.store.batches(families, with_ids)
+            ):
                 yield done, result
                 advance(len(done))
 

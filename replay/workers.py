@@ -113,7 +113,9 @@ def _process_pool(count: int) -> Executor:
     # Unlike multiprocessing's own `spawn`, loky does not run the caller's script again.
     import loky
 
-    pool: Executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),))
+    pool: Executor = loky.ProcessPoolExecutor(
+        count, initializer=_start_worker, initargs=(os.getpid(),)
+    )
     return pool
 
 

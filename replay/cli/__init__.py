@@ -57,6 +57,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
 
     console.set_up()
     gc.set_threshold(100_000)  # we make few cycles, and the default looks for them all the time
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool hoards 100 MB
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = int(import_module(f"replay.cli.{command}").run(arguments))

@@ -256,7 +256,12 @@ class _Row(NamedTuple):
 
     @classmethod
     def of(cls, spans: "pl.DataFrame") -> "_Row":
-        blob = spans[list(COLUMNS)].write_ipc(None, compression="zstd").getvalue()
+        import polars as pl
+
+        plain = pl.CompatLevel.oldest()
+        blob = (
+            spans[list(COLUMNS)].write_ipc(None, compression="lz4", compat_level=plain).getvalue()
+        )
         facts = spans.height, spans["called"].min(), spans["called"].max()
         return cls(blob, spans["trace_id"].unique().to_list(), facts)
 

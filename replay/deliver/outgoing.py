@@ -46,7 +46,7 @@ def outgoing(
 
 
 def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
-    spans = rebuilt.collect()
+    spans = rebuilt.collect(engine="in-memory")
     sessions = spans.group_by("trace_id").agg(
         pl.col("family", "agent", "cwd").first(),
         pl.col("linked_trace_id").max(),

@@ -11,6 +11,7 @@ from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
 from replay.deliver.readback import Reading
 from replay.trace import ids
+from replay.trace.lookup import looked_up
 
 col = pl.col
 _STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
@@ -80,8 +81,7 @@ def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -
     )
     start = pl.coalesce("first_start", "start")
     return (
-        spans.join(sent, on="span_id", how="left", maintain_order="left")
-        .join(roots, on="span_id", how="left", maintain_order="left")
+        looked_up(looked_up(spans, sent, "span_id"), roots, "span_id")
         .with_columns(
             fate=fate,
             changed=was_sent & ~table.is_root & (col("was") != col("digest")),

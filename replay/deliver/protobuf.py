@@ -1,14 +1,21 @@
-"""OTLP's protobuf encoding, a column at a time. A test holds it equal to the official classes."""
+"""OTLP's protobuf encoding, a column at a time. A test holds it equal to the official classes.
 
-from collections.abc import Mapping
+Each field is a head, which depends only on the size of its payload, and then the payload. Heads
+are made in Python, once for each size, and Arrow's kernels put them before the payloads.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-#: An Arrow array of bytes, one value for each row, or bytes that every row shares.
-Wire = Any
+#: An Arrow array with a value for each row, or None where the row lacks the field.
+Column = Any
+Head = Callable[[int], bytes]
 _EMPTY = pa.scalar(b"", pa.large_binary())
 _BYTES = pa.array([bytes([value]) for value in range(256)], pa.large_binary())
 _SEVEN, _LOW_BITS, _MORE = (pa.scalar(value, pa.uint64()) for value in (7, 0x7F, 0x80))
@@ -17,24 +24,27 @@ _SEVEN, _LOW_BITS, _MORE = (pa.scalar(value, pa.uint64()) for value in (7, 0x7F,
 def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
     """Each span as it stands in `ScopeSpans.spans`."""
 
-    def id_field(number: int, name: str) -> Wire:
+    def id_field(number: int, name: str) -> Column:
         return _delimited(number, _arrow(fields[name].str.decode("hex")))
 
-    link = _join(id_field(1, "linked_trace_id"), id_field(2, "linked_span_id"))
-    has_link = _arrow(fields["linked_span_id"].is_not_null())
+    def link() -> Column:
+        return _delimited(13, _join(id_field(1, "linked_trace_id"), id_field(2, "linked_span_id")))
+
     status = _present(
-        _delimited(2, _arrow(fields["message"])), _join(b"\x18", _varint(_arrow(fields["status"])))
+        _by_value(fields["message"], partial(_delimited, 2)),
+        b"\x18",
+        _varint(_arrow(fields["status"])),
     )
     span = _present(
         id_field(1, "trace_id"),
         id_field(2, "span_id"),
         id_field(4, "parent_span_id"),
-        _delimited(5, _arrow(fields["name"])),
-        *(b"\x30", _varint(_arrow(fields["kind"]))),
+        _by_value(fields["name"], partial(_delimited, 5)),
+        *(b"\x30", _by_value(fields["kind"], _varint)),
         *(b"\x39", _fixed(_arrow(fields["start"]))),
         *(b"\x41", _fixed(_arrow(fields["end"]))),
-        *(_attribute(9, column.name, _arrow(column)) for column in attributes),
-        _delimited(13, pc.if_else(has_link, link, None)),
+        *(_by_value(column, partial(_attribute, column.name)) for column in attributes),
+        link() if fields["linked_span_id"].count() else b"",
         _delimited(15, status),
     )
     return pl.Series("wire", _delimited(2, span))
@@ -42,55 +52,76 @@ def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
 
 def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
     """What stands before a group's `ScopeSpans`, and before its spans."""
-    attributes = [_attribute(1, key, _arrow(pl.Series([text]))) for key, text in resource.items()]
-    resource_field = _frame(1, b"".join(column[0].as_py() for column in attributes))
-    return resource_field, _frame(1, _frame(1, scope.encode()))
+    pairs = (_frame(1, k.encode()) + _frame(2, _frame(1, v.encode())) for k, v in resource.items())
+    attributes = b"".join(_frame(1, pair) for pair in pairs)
+    return _frame(1, attributes), _frame(1, _frame(1, scope.encode()))
 
 
 def encode_request(groups: list[tuple[tuple[bytes, bytes], list[bytes]]]) -> bytes:
-    return b"".join(
-        _frame(1, resource + _frame(2, b"".join([scope, *spans])))
-        for (resource, scope), spans in groups
-    )
+    pieces = []
+    for (resource, scope), spans in groups:
+        size = sum(map(len, spans))
+        before = resource + _head(2, len(scope) + size) + scope
+        pieces += [_head(1, len(before) + size), before, *spans]
+    return b"".join(pieces)
 
 
-def _frame(number: int, body: bytes) -> bytes:
-    """`_delimited`, for one value."""
-    head, size = [number << 3 | 2], len(body)
+@lru_cache(maxsize=1 << 14)
+def _head(number: int, size: int) -> bytes:
+    """Of a field that is delimited by its length."""
+    head = [number << 3 | 2]
     while size > 0x7F:
         head.append(size & 0x7F | 0x80)
         size >>= 7
-    return bytes([*head, size]) + body
+    return bytes([*head, size])
 
 
-def _arrow(column: pl.Series) -> Any:
+def _frame(number: int, payload: bytes) -> bytes:
+    return _head(number, len(payload)) + payload
+
+
+def _arrow(column: pl.Series) -> Column:
     return column.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def _attribute(number: int, key: str, values: Any) -> Wire:
-    """Most columns repeat themselves, so each distinct value is encoded once."""
-    if pa.types.is_large_list(values.type):
-        return _delimited(number, _join(_frame(1, key.encode()), _delimited(2, _any_value(values))))
-    coded = values.dictionary_encode()
-    pair = _join(_frame(1, key.encode()), _delimited(2, _any_value(coded.dictionary)))
-    return _delimited(number, pair).take(coded.indices)
+def _by_value(column: pl.Series, encode: Callable[[Column], Column]) -> Column | bytes:
+    """Most columns are constant or repeat themselves, so each value is encoded once."""
+    first = column.head(1)
+    if column.eq_missing(first).all():
+        return encode(_arrow(first))[0].as_py() or b""
+    if column.dtype in (pl.Float64, pl.List):
+        return encode(_arrow(column))
+    coded = _arrow(column).dictionary_encode()
+    return encode(coded.dictionary).take(coded.indices)
 
 
-def _any_value(values: Any) -> Wire:
+def _attribute(key: str, values: Column) -> Column:
+    value_head, payloads = _any_value(values)
+    key_field = _frame(1, key.encode())
+
+    def head(size: int) -> bytes:
+        value = value_head(size)
+        pair = key_field + _head(2, len(value) + size) + value
+        return _head(9, len(pair) + size) + pair
+
+    return _headed(head, payloads)
+
+
+def _any_value(values: Column) -> tuple[Head, Column]:
     if pa.types.is_boolean(values.type):
-        return _join(b"\x10", _varint(values))
+        return lambda _: b"\x10", _varint(values)
     if pa.types.is_integer(values.type):
-        return _join(b"\x18", _varint(values))
+        return lambda _: b"\x18", _varint(values)
     if pa.types.is_floating(values.type):
-        return _join(b"\x21", _fixed(values))
+        return lambda _: b"\x21", _fixed(values)
     if pa.types.is_large_list(values.type):
-        items = _delimited(1, _any_value(values.values))
+        items = _delimited(1, _headed(*_any_value(values.values)))
         lists = pc.binary_join(pa.LargeListArray.from_arrays(values.offsets, items), _EMPTY)
-        return _delimited(5, pc.if_else(values.is_valid(), lists, None))
-    return _delimited(1, values)
+        return partial(_head, 5), pc.if_else(values.is_valid(), lists, None)
+    return partial(_head, 1), values
 
 
-def _varint(numbers: Any) -> Wire:
+def _varint(numbers: Column) -> Column:
     numbers = numbers.cast(pa.uint64(), safe=False)
     rest = pc.shift_right(numbers, _SEVEN)
     goes_on = rest.cast(pa.bool_())
@@ -100,21 +131,31 @@ def _varint(numbers: Any) -> Wire:
     return _join(_BYTES.take(first), pc.if_else(goes_on, _varint(rest), _EMPTY))
 
 
-def _fixed(numbers: Any) -> Wire:
+def _fixed(numbers: Column) -> Column:
     return numbers.view(pa.binary(8)).cast(pa.large_binary())
 
 
-def _delimited(number: int, bodies: Any) -> Wire:
-    bodies = bodies.cast(pa.large_binary())
-    return _join(bytes([number << 3 | 2]), _varint(pc.binary_length(bodies)), bodies)
+def _delimited(number: int, payloads: Column) -> Column:
+    return _headed(partial(_head, number), payloads)
 
 
-def _join(*parts: Wire, missing: str = "emit_null") -> Wire:
+def _headed(head: Head, payloads: Column) -> Column:
+    payloads = payloads.view(pa.large_binary())
+    sizes = pc.binary_length(payloads).dictionary_encode()
+    heads = pa.array(map(head, sizes.dictionary.to_pylist()), pa.large_binary())
+    return _join(heads[0] if len(heads) == 1 else heads.take(sizes.indices), payloads)
+
+
+def _join(*parts: Column) -> Column:
     """Null where any part is."""
-    columns = [pa.scalar(p, pa.large_binary()) if isinstance(p, bytes) else p for p in parts]
-    return pc.binary_join_element_wise(*columns, _EMPTY, null_handling=missing)
+    return pc.binary_join_element_wise(*parts, _EMPTY)
 
 
-def _present(*parts: Wire) -> Wire:
-    """Joins the parts that are not null."""
-    return _join(*parts, missing="replace")
+def _present(*parts: Column | bytes) -> Column:
+    """Joins the parts that are not null. Bytes are shared by every row."""
+
+    def merged() -> Iterator[Column]:
+        for kind, run in groupby(parts, type):
+            yield from [pa.scalar(b"".join(run), pa.large_binary())] if kind is bytes else run
+
+    return pc.binary_join_element_wise(*merged(), _EMPTY, null_handling="replace")

@@ -11,7 +11,9 @@ from replay import events, spans
 from replay.store.catalog import Catalog
 from replay.store.content import ContentPolicy
 
-BATCH_EVENTS = 60_000
+BATCH_EVENTS = 100_000
+#: Whole spans, with ids, take about this many times the memory that summing them does.
+SPAN_WEIGHT = 3
 #: Content makes an event about this many times larger.
 CONTENT_WEIGHT = 6
 _EVENTS = pl.Schema(events.COLUMNS)
@@ -67,7 +69,9 @@ class _Member(NamedTuple):
     rows: int
 
 
-def batches(catalog: Catalog, families: list[int], policy: ContentPolicy) -> Iterator[Batch]:
+def batches(
+    catalog: Catalog, families: list[int], policy: ContentPolicy, whole_spans: bool
+) -> Iterator[Batch]:
     members = defaultdict(list)
     for family, copy, part, form, has_content, rows in catalog.db.execute(
         "SELECT family, id, part, form, has_content, rows FROM copies"
@@ -81,7 +85,7 @@ def batches(catalog: Catalog, families: list[int], policy: ContentPolicy) -> Ite
     for family in families:
         group += members[family]
         size += sum(m.rows * (CONTENT_WEIGHT if m.shows else 1) for m in members[family])
-        if size >= BATCH_EVENTS or family == families[-1]:
+        if size * (SPAN_WEIGHT if whole_spans else 1) >= BATCH_EVENTS or family == families[-1]:
             yield _loaded(catalog, group)
             group, size = [], 0
 

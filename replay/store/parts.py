@@ -37,7 +37,10 @@ class EventRows:
     def table(self) -> pa.Table:
         tables = []
         for kind, rows, copies in zip(events.KINDS, self._rows, self._copies, strict=True):
-            columns = {"copy": pa.array(copies, pa.int64()), "kind": pa.repeat(kind.__name__, len(rows))}
+            columns = {
+                "copy": pa.array(copies, pa.int64()),
+                "kind": pa.repeat(kind.__name__, len(rows)),
+            }
             # A column with no value is left out, and half are: few fields are in every source.
             for name, values in zip(kind.__struct_fields__, zip(*rows, strict=True), strict=False):
                 column = pa.array(values, _ARROW_TYPES[events.COLUMNS[name]])

@@ -118,11 +118,11 @@ class Store:
         rows = self._catalog.db.execute("SELECT DISTINCT cwd FROM copies WHERE cwd NOT NULL")
         return [cwd for (cwd,) in rows]
 
-    def batches(self, families: list[int]) -> Iterator["Batch"]:
+    def batches(self, families: list[int], whole_spans: bool) -> Iterator["Batch"]:
         from replay.store.batches import batches
 
         self._exits.enter_context(self._readers().read_lock())
-        return batches(self._catalog, families, self.policy)
+        return batches(self._catalog, families, self.policy, whole_spans)
 
     def _list(self) -> Listing:
         def list_files() -> Listing:

@@ -1,6 +1,7 @@
 """How the spans table is told in OTLP. Names and types follow Future AGI's live extensions."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import polars as pl
 
@@ -242,22 +243,22 @@ def _fields_of(agent: str, kind: str) -> Attributes:
 
 def told(spans: pl.DataFrame) -> Iterator[tuple[pl.Series, pl.DataFrame, pl.DataFrame]]:
     """For each agent and kind: the row numbers, OTLP's own span fields, and the attributes."""
-    for (agent, kind), rows in spans.with_row_index().group_by(
-        "agent", "kind", maintain_order=True
-    ):
-        attributes = rows.select(**attributes_of(agent, kind))
-        present = [column for column in attributes if column.count()]
-        yield rows["index"], rows.select(**_fields_of(agent, kind)), pl.DataFrame(present)
+    numbered = spans.select("agent", "kind").with_row_index()
+    for (agent, kind), rows in numbered.group_by("agent", "kind", maintain_order=True):
+        used = spans[_columns_told(agent, kind)][rows["index"]]
+        present = [column for column in used.select(**attributes_of(agent, kind)) if column.count()]
+        yield rows["index"], used.select(**_fields_of(agent, kind)), pl.DataFrame(present)
+
+
+@cache
+def _columns_told(agent: str, kind: str) -> list[str]:
+    values = (attributes_of(agent, kind) | _fields_of(agent, kind)).values()
+    return sorted({name for value in values for name in value.meta.root_names()})
 
 
 def without_untold_text(spans: pl.DataFrame) -> pl.DataFrame:
     """Blank the text that an agent's spans never show, so that a bundle holds no more."""
-
-    def shown_by(agent: str) -> set[str]:
-        told = (attributes_of(agent, kind) | _fields_of(agent, kind) for kind in table.KINDS)
-        return {name for values in told for v in values.values() for name in v.meta.root_names()}
-
-    shown = {agent: shown_by(agent) for agent in AGENTS}
+    shown = {a: {name for kind in table.KINDS for name in _columns_told(a, kind)} for a in AGENTS}
     return spans.with_columns(
         pl.when(col("agent").is_in([agent for agent in AGENTS if name in shown[agent]])).then(name)
         for name, dtype in table.SCHEMA.items()
