@@ -104,7 +104,7 @@ class Ledger:
         self._db.close()
         with self._access():
             self._db = self._connect()
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+            self._db.execute("PRAGMA journal_mode = WAL")
 
     def close(self) -> None:
         self._db.close()
@@ -118,8 +118,10 @@ class Ledger:
         return kept
 
     @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
+    def _writing(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
+        """Only intent must wait for the disk: an outcome lost to a power cut leaves a doubt."""
         with self._access(), self._db:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             yield self._db
 
     def _query(self, sql: str, *values: object) -> list[Any]:
@@ -128,7 +130,7 @@ class Ledger:
 
     def record(self, state: State, spans: "pl.DataFrame") -> int:
         row = _Row.of(spans)
-        with self._writing() as db:
+        with self._writing(durable=True) as db:
             return row.insert(db, state, time.time())
 
     def conclude(self, request: int, state: State | None, note: str | None = None) -> None:

@@ -47,7 +47,10 @@ def outgoing(
 
 def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
     spans = rebuilt.collect(engine="in-memory")
-    sessions = spans.group_by("trace_id").agg(
+    sessions = spans.select(
+        "trace_id", "family", "agent", "cwd", "linked_trace_id", "end"
+    ).rechunk()
+    sessions = sessions.group_by("trace_id").agg(
         pl.col("family", "agent", "cwd").first(),
         pl.col("linked_trace_id").max(),
         last_activity=pl.max("end"),

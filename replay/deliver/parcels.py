@@ -17,7 +17,7 @@ from replay.trace.attributes import told
 from replay.workers import Workers
 
 REQUEST_BYTES = 1_000_000
-SLICE_SPANS = 26_000
+SLICE_SPANS = 45_000
 _ENCODINGS: dict[str, ModuleType] = {PROTOBUF: protobuf, JSON: otlp_json}
 
 

@@ -4,8 +4,8 @@ Each field is a head, which depends only on the size of its payload, and then th
 are made in Python, once for each size, and Arrow's kernels put them before the payloads.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, partial
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial, reduce
 from itertools import groupby
 from typing import Any
 
@@ -25,17 +25,15 @@ def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
     """Each span as it stands in `ScopeSpans.spans`."""
 
     def id_field(number: int, name: str) -> Column:
-        return _delimited(number, _arrow(fields[name].str.decode("hex")))
+        return _delimited(number, _unhexed(fields[name]))
 
     def link() -> Column:
         return _delimited(13, _join(id_field(1, "linked_trace_id"), id_field(2, "linked_span_id")))
 
-    status = _present(
-        _by_value(fields["message"], partial(_delimited, 2)),
-        b"\x18",
-        _varint(_arrow(fields["status"])),
-    )
-    span = _present(
+    message = _by_value(fields["message"], partial(_delimited, 2))
+    status = _message(15, message, b"\x18", _varint(_arrow(fields["status"])))
+    span = _message(
+        2,
         id_field(1, "trace_id"),
         id_field(2, "span_id"),
         id_field(4, "parent_span_id"),
@@ -45,9 +43,9 @@ def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
         *(b"\x41", _fixed(_arrow(fields["end"]))),
         *(_by_value(column, partial(_attribute, column.name)) for column in attributes),
         link() if fields["linked_span_id"].count() else b"",
-        _delimited(15, status),
+        status,
     )
-    return pl.Series("wire", _delimited(2, span))
+    return pl.Series("wire", span)
 
 
 def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
@@ -139,11 +137,29 @@ def _delimited(number: int, payloads: Column) -> Column:
     return _headed(partial(_head, number), payloads)
 
 
+def _unhexed(ids: pl.Series) -> Column:
+    """Ids of one length, decoded all at once: Polars would take them one by one."""
+    data = bytes.fromhex(ids.str.join("").item())
+    count = ids.count()
+    buffers = [None, pa.py_buffer(data)]
+    present = pa.Array.from_buffers(pa.binary(len(data) // (count or 1)), count, buffers)
+    present = present.cast(pa.large_binary())
+    if count == len(ids):
+        return present
+    return present.take(
+        _arrow(ids.is_not_null().cum_sum().cast(pl.Int64).set(ids.is_null(), None) - 1)
+    )
+
+
 def _headed(head: Head, payloads: Column) -> Column:
     payloads = payloads.view(pa.large_binary())
-    sizes = pc.binary_length(payloads).dictionary_encode()
-    heads = pa.array(map(head, sizes.dictionary.to_pylist()), pa.large_binary())
-    return _join(heads[0] if len(heads) == 1 else heads.take(sizes.indices), payloads)
+    return _join(_heads(head, pc.binary_length(payloads)), payloads)
+
+
+def _heads(head: Head, sizes: Column) -> Column:
+    coded = sizes.dictionary_encode()
+    heads = pa.array(map(head, coded.dictionary.to_pylist()), pa.large_binary())
+    return heads[0] if len(heads) == 1 else heads.take(coded.indices)
 
 
 def _join(*parts: Column) -> Column:
@@ -151,11 +167,19 @@ def _join(*parts: Column) -> Column:
     return pc.binary_join_element_wise(*parts, _EMPTY)
 
 
-def _present(*parts: Column | bytes) -> Column:
-    """Joins the parts that are not null. Bytes are shared by every row."""
-
-    def merged() -> Iterator[Column]:
-        for kind, run in groupby(parts, type):
-            yield from [pa.scalar(b"".join(run), pa.large_binary())] if kind is bytes else run
-
-    return pc.binary_join_element_wise(*merged(), _EMPTY, null_handling="replace")
+def _message(number: int, *fields: Column | bytes) -> Column:
+    """A field made of those `fields` that are not null. Bytes are shared by every row."""
+    parts: list[Column] = []
+    for kind, run in groupby(fields, type):
+        same = list(run)
+        parts += [pa.scalar(b"".join(same), pa.large_binary())] if kind is bytes else same
+    sizes = reduce(
+        pc.add,
+        (
+            pc.binary_length(part).fill_null(0) if isinstance(part, pa.Array) else len(part.as_py())
+            for part in parts
+        ),
+    )
+    return pc.binary_join_element_wise(
+        _heads(partial(_head, number), sizes), *parts, _EMPTY, null_handling="replace"
+    )

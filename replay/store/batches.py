@@ -13,9 +13,9 @@ from replay.store.content import ContentPolicy
 
 BATCH_EVENTS = 100_000
 #: Whole spans, with ids, take about this many times the memory that summing them does.
-SPAN_WEIGHT = 3
+SPAN_WEIGHT = 4
 #: Content makes an event about this many times larger.
-CONTENT_WEIGHT = 6
+CONTENT_WEIGHT = 2
 _EVENTS = pl.Schema(events.COLUMNS)
 _COPIES = {"copy": pl.Int64, "family": pl.Int64, "shows": pl.Boolean}
 
