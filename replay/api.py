@@ -63,11 +63,13 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     import polars as pl
 
     from replay.deliver.outgoing import outgoing
-    from replay.spans import SCHEMA
+    from replay.spans import SCHEMA, in_order
 
     with _reading_all(paths, options) as job:
         batches = outgoing(job, job.families(), None, "Rebuilding")
-        frames = [batch.spans.select(SCHEMA.names()) for batch in batches]
+        frames = [
+            part.select(SCHEMA.names()) for batch in batches for part in in_order(batch.spans)
+        ]
     return pl.concat([pl.DataFrame(schema=SCHEMA), *frames])
 
 

@@ -3,7 +3,7 @@
 Times are epoch milliseconds and ids are hex. `trace/attributes.py` maps the columns to OTLP.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import polars as pl
 
@@ -60,17 +60,31 @@ coverage = pl.sum_horizontal("prompt_count", "turn_count", "chat_count", "tool_c
 picodollars = (pl.col("cost") * 1e12).round()
 
 
-def in_order(spans: pl.DataFrame) -> pl.DataFrame:
-    """Session by session, oldest first."""
+def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFrame]:
+    """Session by session, oldest first. A session is cut only if it is larger than a slice.
+
+    Only a slice is ever sorted whole: sorting fills in the empty cells, which are most of them.
+    """
     depth = pl.col("kind").cast(pl.Enum(KINDS))
-    return spans.sort(pl.col("start").min().over("trace_id"), "trace_id", "start", depth, "span_id")
+    keys = spans.select("trace_id", "start", depth, "span_id").rechunk().with_row_index()
+    keys = keys.sort(pl.min("start").over("trace_id"), "trace_id", "start", "kind", "span_id")
+    traces, start = keys["trace_id"].rle_id(), 0
+    while start < spans.height:
+        end = start + at_a_time
+        if end < spans.height and traces[end] != traces[start]:
+            end = traces.search_sorted(traces[end])
+        yield spans[keys["index"][start:end]]
+        start = end
 
 
 def gated(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
     """All content put through the gate, or dropped if there is none."""
     if gate is None:
         return spans.with_columns(pl.lit(None, _TEXT).alias(name) for name in CONTENT_COLUMNS)
-    return spans.with_columns(
-        pl.Series(name, [text and gate(text) for text in spans[name].to_list()], _TEXT)
-        for name in CONTENT_COLUMNS
-    )
+
+    def through_gate(column: pl.Series) -> pl.Series:
+        blocks = (column.slice(first, 10_000) for first in range(0, len(column), 10_000))
+        done = [pl.Series([text and gate(text) for text in block], dtype=_TEXT) for block in blocks]
+        return pl.concat(done, rechunk=False).alias(column.name)
+
+    return spans.with_columns(through_gate(spans[n]) for n in CONTENT_COLUMNS if spans[n].count())

@@ -35,7 +35,8 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
         sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
         for batch in outgoing(job, job.families(), Horizon.at(time.time(), settle), "Exporting"):
             final = batch.spans.filter("final").select(table.SCHEMA.names())
-            sorter.add(without_untold_text(final))
+            for spans in table.in_order(final):
+                sorter.add(without_untold_text(spans))
             held_back += batch.spans.height - final.height
             excluded += sum(batch.excluded.values())
         local = Path(scratch, "export") if is_url(target) else Path(target)
@@ -61,17 +62,17 @@ class _Sorter:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        #: For each session: its start, its trace id, its file, its first row there, its rows.
+        self._starts: dict[str, int] = {}
+        #: For each session, or piece of a large one: its start, trace id, file, first row, rows.
         self._sessions: list[tuple[int, str, Path, int, int]] = []
 
     def add(self, spans: pl.DataFrame) -> None:
-        """Each session's spans are together, and in order."""
-        file = self._folder / f"{len(self._sessions)}.parquet"
-        if spans.height:
-            spans.write_parquet(file, compression="lz4", statistics=False, row_group_size=30_000)
+        """The slices of `in_order`, one after another."""
+        file = self._folder / f"{len(self._sessions):012}.parquet"
+        spans.write_parquet(file, compression="lz4", statistics=False)
         sessions = spans.select("trace_id", "start").with_row_index().group_by("trace_id")
-        found = sessions.agg(pl.min("start", "index"), pl.len())
-        self._sessions += [(at, trace, file, row, n) for trace, at, row, n in found.iter_rows()]
+        for trace, start, row, rows in sessions.agg(pl.min("start", "index"), pl.len()).iter_rows():
+            self._sessions.append((self._starts.setdefault(trace, start), trace, file, row, rows))
 
     def parts(self) -> Iterator[pl.DataFrame]:
         runs: list[tuple[Path, int, int]] = []

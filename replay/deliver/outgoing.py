@@ -15,7 +15,7 @@ from replay.trace.finality import Horizon
 
 class Outgoing(NamedTuple):
     families: list[int]
-    #: Whole sessions, oldest first. Only the `final` spans may be sent.
+    #: Whole sessions, in no order. Only the `final` spans may be sent.
     spans: pl.DataFrame
     #: The families with a session that `--since` or `--until` left out.
     out_of_range: set[int]
@@ -60,7 +60,7 @@ def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
         excluded=_is_excluded(sessions, rules.exclude),
     ).filter(pl.col("agent") == rules.agent if rules.agent else True)
     picked = sessions.filter("in_range", ~pl.col("excluded"))["trace_id"]
-    spans = table.in_order(spans.filter(pl.col("trace_id").is_in(picked.implode())))
+    spans = spans.filter(pl.col("trace_id").is_in(picked.implode()))
     spans = spans.with_columns(pl.col("user").fill_null(pl.lit(rules.user, pl.String)))
     return Outgoing(
         [],

@@ -17,7 +17,6 @@ from replay.trace.attributes import told
 from replay.workers import Workers
 
 REQUEST_BYTES = 1_000_000
-SLICE_SPANS = 45_000
 _ENCODINGS: dict[str, ModuleType] = {PROTOBUF: protobuf, JSON: otlp_json}
 
 
@@ -35,7 +34,7 @@ class Packer:
     def parcels(
         self, batches: Iterable[pl.DataFrame], workers: Workers, one_trace: bool
     ) -> Iterator[pl.DataFrame]:
-        slices = (piece for spans in batches for piece in _slices(spans))
+        slices = (piece for spans in batches for piece in table.in_order(spans))
         for encoded in workers.compute(partial(_encoded, self._content_type), slices):
             for start, end in pairwise(_request_bounds(encoded, one_trace)):
                 yield encoded[start:end]
@@ -48,17 +47,6 @@ class Packer:
             if (spans := wire.filter(agents == agent).to_list())
         ]
         return bytes(self._encoding.encode_request(groups))
-
-
-def _slices(spans: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """Encoded spans are large, so few are encoded at a time. A trace is cut only if it must be."""
-    traces, start = spans["trace_id"].rle_id(), 0
-    while start < spans.height:
-        end = start + SLICE_SPANS
-        if end < spans.height and traces[end] != traces[start]:
-            end = traces.search_sorted(traces[end])
-        yield spans[start:end]
-        start = end
 
 
 def _encoded(content_type: str, spans: pl.DataFrame) -> pl.DataFrame:

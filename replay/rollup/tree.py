@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from replay.trace.attributes import span_name
 MAX_NOTABLE = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     name: str
     kind: str
@@ -29,6 +28,8 @@ class Node:
     #: `failed`, `aborted`, `incomplete`, or empty.
     state: str
     children: list["Node"] = field(default_factory=list)
+    #: Tokens, cost and failed calls, here and below, once `add_up` has run.
+    totals: tuple[int, float, int] = (0, 0, 0)
 
     def walk(self, above: tuple["Node", ...] = ()) -> Iterator[tuple["Node", ...]]:
         """The way down to each node."""
@@ -36,15 +37,14 @@ class Node:
         for child in self.children:
             yield from child.walk(way)
 
-    @cached_property
-    def totals(self) -> tuple[int, float, int]:
-        """Tokens, cost and failed calls, here and below."""
+    def add_up(self) -> tuple[int, float, int]:
         own = (
             self.own_tokens,
             self.own_cost,
             self.state == "failed" and self.kind in ("chat", "tool"),
         )
-        return _added([own, *(child.totals for child in self.children)])
+        self.totals = _added([own, *map(Node.add_up, self.children)]) if self.children else own
+        return self.totals
 
 
 class Line(NamedTuple):
@@ -71,6 +71,7 @@ class Tree(NamedTuple):
 
     def lines(self, most: int | None = None) -> list[Line]:
         """With `most`, about that many lines: the rest fold into their sums."""
+        self.root.add_up()
         ways = list(self.root.walk())
         shown = _worth_showing(ways, most) if most else {way[-1] for way in ways}
         share = _ActiveTime([way[-1] for way in ways if way[-1].kind in ("prompt", "chat")])
@@ -152,13 +153,14 @@ def _outline(spans: pl.LazyFrame) -> pl.DataFrame:
         span_name,
     )
     states = "failed", "aborted", "incomplete"
-    return table.in_order(spans.collect()).select(
+    outline = spans.select(
         *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
         *("session_id", "agent", "cwd"),
         label.alias("name"),
         *("kind", "start", "end", table.total_tokens.alias("tokens"), pl.col("cost").fill_null(0)),
         state=pl.coalesce(*(pl.when(state).then(pl.lit(state)) for state in states), pl.lit("")),
     )
+    return pl.concat(table.in_order(outline.collect(engine="in-memory")))
 
 
 def _assembled(spans: pl.DataFrame) -> list[Tree]:

@@ -105,7 +105,8 @@ class _Reader:
                 step.error_kind = "aborted"
             if previous and not (step.cued or self.opens):
                 step.opens = False
-        self.opens, self.run_started, self.retrying = False, None, False
+        self.opens = False if self.runs else None  # the start of a run may have gone unseen
+        self.run_started, self.retrying = None, False
 
     def _end_run(self, step: Step | None, data: Payload, time: int) -> None:
         self.runs = max(0, self.runs - 1)

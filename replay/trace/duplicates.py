@@ -21,20 +21,23 @@ def is_first_of_its_call(calls: pl.DataFrame, stamp: pl.Expr, *precedence: str) 
 
 def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     """Of each span, the version that saw the most. An older root never replaces a newer one."""
-    has_content = pl.any_horizontal(pl.col(table.CONTENT_COLUMNS).is_not_null())
-    by_merit = spans.sort(
-        "final",
+    merit = [
+        pl.col("final"),
         table.coverage,
         ~pl.col("incomplete").fill_null(False),
         ~pl.col("estimated").fill_null(False),
-        has_content,
-        *("end", "start", "parent_span_id", "user"),
-        descending=True,
-        nulls_last=True,
+        pl.any_horizontal(pl.col(table.CONTENT_COLUMNS).is_not_null()),
+        *map(pl.col, ("end", "start", "parent_span_id", "user")),
+    ]
+    versions = (
+        spans.select("span_id", *(value.alias(f"{rank}") for rank, value in enumerate(merit)))
+        .with_row_index()
+        .filter(pl.col("span_id").is_duplicated())
     )
-    spans = by_merit.with_columns(
-        pl.col("cwd", "user").first(ignore_nulls=True).over("trace_id"),
-        session_start=pl.min("start").over("trace_id"),
-    ).unique(["trace_id", "span_id"], keep="first", maintain_order=True)
+    best_first = versions.sort(pl.exclude("index", "span_id"), descending=True, nulls_last=True)
+    beaten = best_first.filter(~pl.col("span_id").is_first_distinct())["index"]
+    spans = spans.with_columns(
+        pl.col("cwd", "user").min().over("trace_id"), session_start=pl.min("start").over("trace_id")
+    ).filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(beaten.implode()))
     first = is_first_of_its_call(spans, table.call_stamp, "session_start", "trace_id", "span_id")
     return spans.filter(first).drop("session_start")

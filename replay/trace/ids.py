@@ -8,7 +8,7 @@ from replay import spans
 
 
 def _hex_digests(texts: pl.Series, size: int) -> pl.Series:
-    digests = [text and sha256(text).digest()[:size] for text in texts.cast(pl.Binary).to_list()]
+    digests = [text and sha256(text).digest()[:size] for text in texts.cast(pl.Binary)]
     return pl.Series(digests, dtype=pl.Binary).bin.encode("hex")
 
 

@@ -38,7 +38,7 @@ def rebuild(
     if bundled is None:
         return pl.concat(tables)
     tables.append(_conformed(looked_up(bundled, families, "copy").with_columns(final=True)))
-    return duplicates.merged_with_bundles(pl.concat(tables).collect()).lazy()
+    return duplicates.merged_with_bundles(pl.concat(tables).collect(engine="in-memory")).lazy()
 
 
 def _rebuilt(events: pl.DataFrame, families: pl.DataFrame, horizon: Horizon | None) -> Rebuilt:
