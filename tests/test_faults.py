@@ -34,11 +34,13 @@ def test_a_backend_that_stays_down_means_try_later(machine, backend, tokens):
     assert (account["sent"], account["in_doubt"], backend.tokens) == (21, 0, tokens)
 
 
-def test_no_connection_means_try_later(machine, tokens):
+@pytest.mark.parametrize("variable", ["FI_OTLP_ENDPOINT", "FI_BASE_URL"])
+def test_no_connection_means_try_later(machine, tokens, variable):
+    del machine.env["FI_OTLP_ENDPOINT"]
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{closed.getsockname()[1]}/v1/traces"
-        account = machine.upload("--retry-for", "0", code=75, FI_OTLP_ENDPOINT=address)
+        account = machine.upload("--retry-for", "0", code=75, **{variable: address})
     assert "refused" in account["problems"][0]
 
 

@@ -5,8 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from replay.agents import AGENTS
 from replay.privacy import Gate
-from tests.support.machine import SCENARIOS
+from replay.spans import KINDS
+from replay.trace.attributes import attributes_of
+from tests.support.machine import ROOT, SCENARIOS
 from tests.support.markers import EXPORTED, SECRET, everything_in, markers, planted, readable
 from tests.support.sessions import START, Session
 
@@ -161,3 +164,9 @@ def test_a_secret_across_the_cut_is_redacted_first():
 @given(st.text(alphabet="é🙂a \"'\\=:", max_size=30), st.integers(1, 5000))
 def test_the_cut_splits_no_character(text, times):
     assert Gate()(text * times) == (text * times)[:4096]
+
+
+def test_the_manual_lists_every_exported_field():
+    manual = (ROOT / "docs/privacy.md").read_text()
+    exported = {key for agent in AGENTS for kind in KINDS for key in attributes_of(agent, kind)}
+    assert {key for key in exported if f"`{key}`" not in manual} == set()

@@ -79,6 +79,7 @@ def as_text(account: Account) -> str:
     rarer = [
         ("Traced live", account.traced_live, "left out; --include-live sends them"),
         ("In doubt", account.in_doubt, "sent again, and may now be there twice"),
+        ("Unchecked", account.unchecked, "their traces could not be read back first"),
         ("Changed", account.changed, "differ from what was sent, and are not sent again"),
         ("Set aside", account.rejected_earlier, "rejected in an earlier run"),
         ("Unsent", account.unsent, "left for the next run"),

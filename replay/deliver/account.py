@@ -32,6 +32,8 @@ class Account(NamedTuple):
     changed: int = 0
     #: Sent although they may have been stored already.
     in_doubt: int = 0
+    #: Due in traces that could not be read first, to see whether another machine had sent them.
+    unchecked: int = 0
     #: Due, but left for the next run.
     unsent: int = 0
     excluded_sessions: int = 0

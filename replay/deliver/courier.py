@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import polars as pl
 import tenacity
 
-from replay.deliver.http import BACKOFF, CONNECTIONS, Client
+from replay.deliver.http import BACKOFF, CONNECTIONS, Client, latest_result
 from replay.deliver.ledger import Ledger, State
 from replay.deliver.pacing import DAY_MS, WINDOW_SECONDS, Pacer
 from replay.deliver.parcels import Packer
@@ -185,19 +185,14 @@ class Courier:
                     self._not_before = time.monotonic() + verdict.retry_after
             return verdict
 
-        def latest(state: tenacity.RetryCallState) -> Verdict:
-            assert state.outcome
-            verdict: Verdict = state.outcome.result()
-            return verdict
-
         return tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda verdict: verdict.outcome == Outcome.BUSY),
-            wait=lambda state: max(BACKOFF(state), latest(state).retry_after),
+            wait=lambda state: max(BACKOFF(state), latest_result(state).retry_after),
             stop=tenacity.stop_before_delay(self._retry_for)
             | tenacity.stop_when_event_set(self._stopped),
             sleep=tenacity.sleep_using_event(self._stopped),
-            before_sleep=lambda state: self._note_wait(state.attempt_number, latest(state)),
-            retry_error_callback=latest,
+            before_sleep=lambda state: self._note_wait(state.attempt_number, latest_result(state)),
+            retry_error_callback=latest_result,
         )(attempt)
 
     def _note_wait(self, attempt: int, verdict: Verdict) -> None:

@@ -5,7 +5,7 @@ import ssl
 import threading
 import time
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import requests
 import tenacity
@@ -37,6 +37,11 @@ class Failure(NamedTuple):
     sent: bool
     #: Trying again cannot help.
     lasting: bool = False
+
+
+def latest_result(state: tenacity.RetryCallState) -> Any:
+    assert state.outcome
+    return state.outcome.result()
 
 
 class Client:

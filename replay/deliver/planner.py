@@ -19,6 +19,11 @@ class Planner:
         #: What reading the latest batch gave.
         self.readings: dict[str, Reading] = {}
 
+    @property
+    def unread(self) -> list[str]:
+        """The traces of the latest batch whose reading failed."""
+        return [trace for trace, reading in self.readings.items() if reading is None]
+
     def for_upload(self, spans: pl.DataFrame) -> pl.DataFrame:
         """Only the traces with something due are read."""
         spans, history = self._with_history(spans)

@@ -1,24 +1,27 @@
 """Asks Future AGI which spans of a trace it has stored."""
 
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import msgspec
 import tenacity
 
-from replay.deliver.http import BACKOFF, CONNECTIONS, Client, Failure, Response
+from replay.deliver.http import BACKOFF, CONNECTIONS, Client, Failure, Response, latest_result
 from replay.deliver.ledger import Ledger
 from replay.deliver.replies import complaint
+from replay.errors import TryLater
 from replay.watcher import Watcher
 
 #: The backend acknowledges spans before it stores them.
 STORING_SECONDS = 15
 MAX_READABLE_SPANS = 1000
-RETRY_SECONDS = 10
+RETRY_SECONDS = 20
 MAX_FAILURES_IN_A_ROW = 4
 REST_SECONDS = 60
 
@@ -48,11 +51,13 @@ class _Reply(msgspec.Struct):
 class Reader:
     def __init__(self, client: Client, ledger: Ledger, retry_for: float, watcher: Watcher) -> None:
         self._client, self._ledger, self._watcher = client, ledger, watcher
-        self._retry_for = min(retry_for, RETRY_SECONDS)
+        self._retry_for = retry_for
+        self._patience = min(retry_for, RETRY_SECONDS)
         #: Why the latest failed read failed.
         self.failure: str | None = None
         self.keys_refused = False
         self._failures, self._resting_until = 0, 0.0
+        self._abandoned = threading.Event()
         self._readable_trace: str | None = None
 
     def wait_for_storing(self, last_request: float) -> None:
@@ -65,6 +70,9 @@ class Reader:
         pool = ThreadPoolExecutor(CONNECTIONS)
         try:
             return dict(zip(sizes, pool.map(self._read, sizes, sizes.values()), strict=True))
+        except BaseException:
+            self._abandoned.set()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -83,9 +91,9 @@ class Reader:
         if time.monotonic() < self._resting_until:
             return None
         too_large = size > MAX_READABLE_SPANS
-        reply = self._get(trace, 0 if too_large or self._failures else self._retry_for)
+        reply = self._get(trace, 0 if too_large or self._failures else self._patience)
         if _is_not_found(reply):
-            reply = self._get(trace, 0 if too_large else self._retry_for)
+            reply = self._get(trace, 0 if too_large else self._patience)
         reading = {} if _is_not_found(reply) else _parse(reply)
         if reading is not None:
             self._failures = 0
@@ -95,12 +103,27 @@ class Reader:
         return reading
 
     def _get(self, trace: str, patience: float) -> Response | Failure:
-        return tenacity.Retrying(
+        """A host that is down could take no spans either, so giving up on it would gain nothing."""
+        destination = self._client.destination
+        one_host = urlsplit(destination.url).netloc == urlsplit(destination.read_url).netloc
+
+        def is_down(reply: Response | Failure) -> bool:
+            return one_host and isinstance(reply, Failure) and not (reply.sent or reply.lasting)
+
+        def gives_up(state: tenacity.RetryCallState) -> bool:
+            seconds = self._retry_for if is_down(latest_result(state)) else patience
+            return tenacity.stop_before_delay(seconds)(state) or self._abandoned.is_set()
+
+        reply = tenacity.Retrying(
             retry=tenacity.retry_if_result(_may_pass),
             wait=BACKOFF,
-            stop=tenacity.stop_before_delay(patience),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+            stop=gives_up,
+            sleep=tenacity.sleep_using_event(self._abandoned),
+            retry_error_callback=latest_result,
         )(self._client.get, f"/{uuid.UUID(trace)}/")
+        if isinstance(reply, Failure) and is_down(reply):
+            raise TryLater(f"{destination.address}: {reply.reason}. Try again later")
+        return reply
 
     def _note_failure(self, reply: Response | Failure) -> None:
         reason = reply.reason if isinstance(reply, Failure) else complaint(reply)

@@ -116,13 +116,14 @@ class Run:
         for batch in outgoing(self.job, families, self.horizon, "Uploading"):
             resend = self.terms.resend and not self._tallies.keys() >= set(batch.families)
             spans = (planner.for_resend if resend else planner.for_upload)(batch.spans)
-            self._count(batch, spans, unread=None in planner.readings.values())
+            self._count(batch, spans, planner.unread)
             yield spans.filter(is_fate(Fate.SEND))
 
-    def _count(self, batch: Outgoing, spans: pl.DataFrame, unread: bool) -> None:
+    def _count(self, batch: Outgoing, spans: pl.DataFrame, unread: list[str]) -> None:
         per_family = spans.group_by("family").agg(
             *(is_fate(fate).sum().alias(fate.value) for fate in Fate),
             pl.sum("changed"),
+            unread=(is_fate(Fate.SEND) & pl.col("trace_id").is_in(unread)).sum(),
             sessions=pl.col("trace_id").n_unique(),
         )
         counted = {row.pop("family"): row for row in per_family.iter_rows(named=True)}
@@ -169,6 +170,7 @@ class Run:
             rejected_earlier=counts[Fate.SET_ASIDE],
             changed=counts["changed"],
             in_doubt=self._sent_in_doubt,
+            unchecked=counts["unread"],
             unsent=unsent,
             excluded_sessions=counts["excluded"],
             requests=sum(courier.requests for courier in self.couriers),

@@ -78,10 +78,10 @@ class _Check:
         try:
             if repair:
                 run.send(missing)
+            for _ in missing:  # all of them, or those that sending never reached
+                pass
         except ReplayError as stopped:
             error = stopped
-        for _ in missing:
-            pass
         repaired = sum(courier.done.total() - courier.rejected for courier in run.couriers)
         problems = [problem for courier in run.couriers for problem in courier.problems]
         if not error and counts["unreadable"]:
@@ -102,7 +102,7 @@ class _Check:
             too_large=counts["too_large"],
             gaps=self.gaps,
             problems=[*problems, str(error)] if error else problems,
-            exit_code=1 if failed else error.exit_code if error else 0,
+            exit_code=error.exit_code if error and (repair or not failed) else int(failed),
         )
 
     def _missing_spans(self) -> Iterator[pl.DataFrame]:
@@ -110,8 +110,7 @@ class _Check:
         planner = Planner(run.progress, self.reader, run.terms.include_live)
         for batch in outgoing(run.job, run.job.families(), run.horizon, "Verifying"):
             spans = planner.for_verify(batch.spans)
-            failed = [trace for trace, reading in planner.readings.items() if reading is None]
-            unread = pl.col("trace_id").is_in(failed)
+            unread = pl.col("trace_id").is_in(planner.unread)
             expected = is_fate(Fate.SEND) | is_fate(Fate.THERE)
             # A root that is there, but covers less than it now could, is the next upload's to send.
             there = [span for reading in planner.readings.values() for span in reading or ()]

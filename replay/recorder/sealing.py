@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,14 @@ LOCK_SECONDS = 120
 _CONTENT_KEYS = ("text", "intent", "errorMessage")
 
 
-def seal_abandoned(config: Config, watcher: Watcher) -> bool:
-    """Seals the journals whose writers are dead. True if there were any."""
-    abandoned = [journal for journal in open_journals(config) if not _writer(journal)]
-    for journal in abandoned:
+def seal_abandoned(config: Config, watcher: Watcher) -> None:
+    """Seals the journals whose writers are dead."""
+    for journal in filterfalse(_writer, open_journals(config)):
         try:
             if torn := seal(config, journal):
                 watcher.note(f"{journal}: unreadable lines left out: {', '.join(map(str, torn))}")
         except (OSError, ValueError, ReplayError) as error:
             watcher.note(f"{journal}: read, but not sealed: {cause(error)}")
-    return bool(abandoned)
 
 
 def open_journals(config: Config) -> list[Path]:

@@ -5,7 +5,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -100,11 +100,13 @@ class Store:
 
     @cached_property
     def workers(self) -> "Workers":
-        from replay.workers import Cluster, Workers
+        if self._scheduler:
+            from replay.cluster import Cluster
 
-        workers = Cluster(self._scheduler) if self._scheduler else Workers()
-        self._exits.callback(workers.close)
-        return workers
+            return self._exits.enter_context(closing(Cluster(self._scheduler)))
+        from replay.workers import Workers
+
+        return Workers()
 
     def families(self) -> list[Family]:
         """Oldest first."""
@@ -125,17 +127,12 @@ class Store:
         return batches(self._catalog, families, self.policy, whole_spans)
 
     def _list(self) -> Listing:
-        def list_files() -> Listing:
-            own = str(self.config.home / "store")
-            return Listing(self._roots, any_name=not self.is_usual, skip=own)
-
-        listing = list_files()
-        if self.is_usual and any(path.endswith(JOURNAL_SUFFIX) for path in listing.stamps):
+        recordings = self.config.recordings
+        if recordings.is_dir() and any(n.endswith(JOURNAL_SUFFIX) for n in os.listdir(recordings)):
             from replay.recorder.sealing import seal_abandoned
 
-            if seal_abandoned(self.config, self.watcher):
-                return list_files()
-        return listing
+            seal_abandoned(self.config, self.watcher)
+        return Listing(self._roots, any_name=not self.is_usual, skip=str(self.folder.parent))
 
     def _prepare_folder(self) -> None:
         if not self.is_usual and not self.folder.exists():

@@ -81,7 +81,9 @@ class Cluster(ExitStack):
             "--dashboard-address",
             "127.0.0.1:0",
         ]
-        self.enter_context(running([BIN / "dask", "scheduler", *flags], self.env, port, **SILENT))
+        self.scheduler = self.enter_context(
+            running([BIN / "dask", "scheduler", *flags], self.env, port, **SILENT)
+        )
 
     def add_worker(self, *flags):
         port = free_port()
@@ -164,3 +166,16 @@ def test_denied_access_needs_a_person(archive, new_machine):
         "report", URL, code=1, **archive[1] | {"AWS_ENDPOINT_URL": denying.url}
     ).stderr
     assert URL in told and "ACCESS_DENIED" in told
+
+
+@pytest.mark.parametrize("lost", ["worker", "scheduler"])
+def test_losing_the_whole_cluster_means_try_later(archive, cluster, machine, lost):
+    machine.env |= archive[1]
+    machine.command = [sys.executable, "-c", FINE_GRAINED]
+    worker = cluster.add_worker()
+    reading = machine.start("report", URL, "--scheduler", cluster.address)
+    eventually(lambda: any(machine.data.glob("store/*/*.parquet")))
+    (worker if lost == "worker" else cluster.scheduler).kill()
+    told = reading.communicate(timeout=120)[1]
+    assert reading.returncode == 75 and "Traceback" not in told, told
+    assert machine.upload(URL, "--dry-run")["files_read"] < 1100
