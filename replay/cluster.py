@@ -1,10 +1,11 @@
 """Runs the same batches on an existing Dask cluster."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, wait
 
 from replay import __version__
-from replay.errors import ReplayError, TryLater, UsageError
+from replay.errors import ReplayError, TryLater, UsageError, cause
 from replay.workers import Result, Task, Workers
 
 try:
@@ -24,6 +25,8 @@ _LOST = (
 class Cluster(Workers):
     def __init__(self, address: str) -> None:
         self._address = address
+        # It logs a traceback for each lost connection, which we tell of in one line.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
             self._client = distributed.Client(address, timeout=WAIT_SECONDS, set_as_default=False)
         except ValueError as error:
@@ -46,7 +49,7 @@ class Cluster(Workers):
             pool = self._client.get_executor(pure=False)
             yield from self._in_order(pool, work, tasks, ahead=max(2, threads))
         except _LOST as error:
-            raise TryLater(f"the Dask cluster at {self._address} failed: {error}") from None
+            raise TryLater(f"the Dask cluster at {self._address} failed: {cause(error)}") from None
 
     def close(self) -> None:
         self._client.close()

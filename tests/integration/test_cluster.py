@@ -178,4 +178,5 @@ def test_losing_the_whole_cluster_means_try_later(archive, cluster, machine, los
     (worker if lost == "worker" else cluster.scheduler).kill()
     told = reading.communicate(timeout=120)[1]
     assert reading.returncode == 75 and "Traceback" not in told, told
-    assert machine.upload(URL, "--dry-run")["files_read"] < 1100
+    account = machine.upload(URL, "--dry-run")
+    assert account["files_read"] < account["files"]
