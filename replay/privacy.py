@@ -17,14 +17,17 @@ REDACTED = b"[REDACTED]"
 # `\b` alone would miss a secret that follows an escape such as `\n` in JSON text.
 _START = r"(?:\b|\\[nrt])"
 _NAME = (
-    r"(?i:pass(?:word|wd|phrase)|[_.-]pass|[_.-]pwd|secret|token|credentials?"
-    r"|(?:api|access|secret|private|account|signing|encryption)[_-]?key(?:[_-]?(?:id|base))?)"
+    r"(?i:(?:pass(?:word|wd|phrase)|[_.-]pass|[_.;-]pwd|secret|token|credentials?"
+    r"|(?:api|access|secret|private|account|signing|encryption|master|app|openai|client)[_-]?key"
+    r"(?:[_-]?(?:id|base|data))?)"
+    r"(?:[_-]?(?:v?\d+|prod|production|dev|test|staging|live|old|new|value))?)"
 )
 _ASSIGN = r"""(?:\\*["'])?\]?(?:[ \t]*:[ \t]*(?:str|string)[ \t]*=|[ \t]*(?::=|=>|[:=]))[ \t]*"""
 #: Each pattern has one group: the secret.
 _SECRETS = (
     r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|$))",
     _START + r"(sk-[\w-]{12,}|[sr]k_(?:live|test)_\w{12,})",
+    _START + r"((?:hf|gsk|npm|whsec)_[A-Za-z0-9]{24,}|(?:xai|pypi)-[\w-]{40,}|SG\.[\w.-]{40,})",
     r"((?:AKIA|ASIA)[A-Z0-9]{16})",
     r"(gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,})",
     r"(xox[abeprs]-[\w-]{10,}|xapp-\d-[\w-]{10,})",
@@ -33,29 +36,47 @@ _SECRETS = (
     r"(eyJ[\w-]{6,}\.[\w-]{6,}\.[\w-]*)",
     r"(?i:bearer)[ \t]+([\w.~+/=-]{12,})",
     r"""(?i:authorization)[\\"']*[:=][ \t\\"']*(?i:basic|token)[ \t]+([\w.~+/=-]{6,})""",
+    r"://[\w.-]+:(\d*[A-Za-z+][\w+=@]*/[\w+=/]*)@",
     r"""://[^\s/:@"'\\]*:([^\s/"\\]+)@""",
     r"://([\w-]{20,})@",
+    r"[?&](?:sig|X-Amz-Signature)=([\w%+/=-]{16,})",
+    r"""(?i:authorization|cookie|"auth)[\\"']*:[ \t\\"']*([\w.~+/=%-]{24,}(?:; [\w.~+/=%-]+)*)""",
+    r"(?:mysql|mysqldump|mariadb)(?: [\w.=-]+){0,6} -p([^\s\"'\\]{4,})",
+    r"(?:(?:sshpass|docker login(?: -u \S+)?) -p|redis-cli -a) ([^\s\"'\\$]\S{3,})",
+    r"(?:ENV \w*"
+    + _NAME
+    + r"|aws_secret_access_key|login \S+ password) ([^\s\"'\\=$][^\s\"'\\]{5,})",
+    r"(?:(?i:with password|identified by) |define\('\w*" + _NAME + r"', ?)'([^'\n]+)'",
     # A quote that is followed by `)`, `,` or a space closes a string, as in `input("Password: ")`.
     _NAME + _ASSIGN + r'"((?:[^"\\\n), ]|\\.)(?:[^"\\\n]|\\.)*)"',
     _NAME + _ASSIGN + r'\\+"([^"\\\n), ](?:[^"\\\n]|\\+[^"\\\n])*)',
     _NAME + _ASSIGN + r"""["'`]([^'`"\n), ][^'`"\n]*)""",
     r"--[\w-]*" + _NAME + r"""[ \t]+(?:\\*["'])?([^\s"'\\$<-][^\s"'\\]{5,})""",
-    r"""curl [^\n]*?(?:-u|--user)[ =\\"']+[^\s:"']+:([^\s"'\\]+)""",
+    r"""\s(?:-u|--user)[ =\\"']+[\w.@-]+:([^\s"'\\]*[^\s"'\\\d][^\s"'\\]*)""",
+    _NAME + r">([^<\s][^<\n]{0,200})</",
+    _NAME + r"""\\*["']?(?:,|\s|\\+n)+\\*["']?value\\*["']?:[ \\"']*([^\s"'\\]+)""",
+    _NAME + r"""\\*":(?:\s|\\+n)+\\*"([^"\\\n]+)""",
 )
 _ANY_SECRET = "|".join(_SECRETS)
 #: An unquoted value may be a secret or code, which takes a closer look.
-_ASSIGNMENT = f"{_NAME}({_ASSIGN})"
+_ASSIGNMENT = f"({_NAME})({_ASSIGN})"
 _ANY = f"{_ANY_SECRET}|{_ASSIGNMENT}"
 _VALUE = re.compile(rb"""[^\s"'`\\=>,;)\]}][^\s"'`\\]*""")
 _ENDS = rb"""(?=[,;:)\]}]*(?:[\s"'`\\]|$)|[,)])"""
-_CODE = re.compile(
-    rb"(?x) \[REDACTED | \$[{(] | [<{\[(|] | [A-Za-z_.:?&]{1,99}(?:\d{1,3}_?[a-z]*)?[(\[<] | (?:"
-    rb"\$[A-Z_]+\d? | \$[a-z_]+ | \d{1,5} | [*.]+ | [A-Za-z_]{0,99}(?i:password|secret|token|key)"
-    rb"| (?:self|this|os|process|config|settings|args|opts|options|req|request|env|ctx)\.[\w.?!]+"
-    rb"| (?i:none|null|nil|true|false|undefined|str|string|int|bool|boolean|number|bytes|any)"
+#: No value in itself, wherever it stands.
+_REFERENCE = re.compile(
+    rb"(?x) \[REDACTED | \$[{(] | <[\w -]{1,40}> | \{\{ | (?:os|process)\.(?:env|getenv) | (?:"
+    rb"\$[A-Z_]+\d? | \$[a-z_]+ | [*.]+ | (?i:none|null|nil|true|false|undefined)"
     rb")" + _ENDS
 )
-_IDENTIFIER = re.compile(rb"[A-Za-z_][A-Za-z_.]*" + _ENDS)
+_CODE = re.compile(
+    rb"(?x) [<{\[(|] | [A-Za-z_.:?&]{1,99}(?:\d{1,3}_?[a-z]*)?[(\[<]"
+    rb"| [A-Za-z_]{0,99}(?i:password|secret|token|key)[,;)] | (?:\d{1,5}"
+    rb"| (?:self|this|config|settings|args|opts|options|req|request|env|ctx)\.[\w.?!]+"
+    rb"| str|string|int|bool|boolean|number|bytes|any"
+    rb")" + _ENDS
+)
+_IDENTIFIER = re.compile(rb"[A-Za-z_]{1,15}(?:[_.][A-Za-z]{1,15}){0,6}" + _ENDS)
 
 
 class Gate:
@@ -100,14 +121,22 @@ def _redact_group(match: Any) -> bytes:
 def _without_assigned_values(data: bytes) -> bytes:
     pieces, kept_from = [], 0
     for assignment in _compiled(_ASSIGNMENT).finditer(data):
-        at, operator = assignment.end(), assignment.group(1)
-        if at < kept_from or _CODE.match(data, at):
+        at, (name, operator) = assignment.end(), assignment.groups()
+        if at < kept_from or _is_code(name, operator, data, at):
             continue
-        spaced = b" =" in operator or b":=" in operator  # as in code, not a variable file or a URL
-        if not (spaced and _IDENTIFIER.match(data, at)) and (value := _VALUE.match(data, at)):
+        if value := _VALUE.match(data, at):
             pieces += [data[kept_from:at], REDACTED]
             kept_from = at + len(value[0].rstrip(b",;)]}"))
     return b"".join([*pieces, data[kept_from:]])
+
+
+def _is_code(name: bytes, operator: bytes, data: bytes, at: int) -> bool:
+    if _REFERENCE.match(data, at):
+        return True
+    if name.isupper() and operator == b"=":  # a variable, whose value may look like anything
+        return False
+    spaced = b" =" in operator or b":=" in operator
+    return bool(_CODE.match(data, at) or (spaced and _IDENTIFIER.match(data, at)))
 
 
 @cache

@@ -80,7 +80,7 @@ def test_excluded_projects_stay_home(machine, backend):
     Session(9, START + 9, "/tmp/worktree").user().reply(10**5).write(
         path.with_suffix(""), "Sub.jsonl"
     )
-    machine.configure('exclude = ["/work/secret/", "*/client-*"]')
+    machine.configure('exclude = ["/work/secret/*", "*/client-*"]')
     assert (machine.upload()["excluded_sessions"], backend.tokens) == (4, 100)
     machine.run("export", "-o", "out.zip")
     assert machine.total("out.zip")["total_tokens"] == 100
@@ -116,6 +116,27 @@ SECRETS = [
     f"password=${VALUE}!",
     f"password={VALUE}(1)",
     f"PASSWORD=a,b;{VALUE}",
+    "POSTGRES_PASSWORD=hunter2secret",
+    f"aws configure set aws_secret_access_key {VALUE}",
+    f"RAILS_MASTER_KEY={VALUE}",
+    f"mysql -u root -p{VALUE} shop",
+    f"docker login -u me -p {VALUE}",
+    f"define('DB_PASSWORD', '{VALUE}');",
+    f"CREATE USER a WITH PASSWORD '{VALUE}';",
+    f"ENV API_TOKEN {VALUE}",
+    f"machine example.test login me password {VALUE}",
+    f"Cookie: sessionid={VALUE}; csrf={VALUE}",
+    f"postgres://app:p@ss/{VALUE}@db:5432/shop",
+    f"hf_{VALUE}{VALUE}",
+    "PASSWORD=Summer(hunter2)!",
+    f"API_KEY_PROD={VALUE}",
+    f'GITHUB_TOKEN_2="{VALUE}"',
+    f"Server=db;Pwd={VALUE};",
+    f"postgres://admin:ab/{VALUE}@db/shop",
+    f'{{"password":\n  "{VALUE}"}}',
+    f'{{"name":"DB_PASSWORD","value":"{VALUE}"}}',
+    f"- name: DB_PASSWORD\n  value: {VALUE}",
+    f"<password>{VALUE}</password>",
     f"token = wrap(sk-{VALUE})",
     f"-----BEGIN OPENSSH PRIVATE KEY-----\n{VALUE}\n-----END OPENSSH PRIVATE KEY-----",
     f"-----BEGIN PRIVATE KEY-----\n{VALUE}",
@@ -150,6 +171,7 @@ def test_a_secret_is_redacted_however_it_is_quoted(text):
         "export TOKEN=$GITHUB_TOKEN",
         "the task-runner-configuration of a disk-usage-monitor",
         "https://example.test:8080/a@b",
+        "docker run -u 1000:1000 shop",
         'input("Password: ") + greet("you")',
     ],
 )
@@ -170,3 +192,14 @@ def test_the_manual_lists_every_exported_field():
     manual = (ROOT / "docs/privacy.md").read_text()
     exported = {key for agent in AGENTS for kind in KINDS for key in attributes_of(agent, kind)}
     assert {key for key in exported if f"`{key}`" not in manual} == set()
+
+
+def test_a_session_is_excluded_by_any_folder_it_was_in(machine, backend):
+    Session(cwd="/work/secret").prompt().write(machine.sessions)
+    Session(cwd="/work/open").prompt().prompt().write(machine.sessions, "imported.jsonl")
+    Session(5, START + 5, "/work/secret").prompt(7).fork(6).prompt(30).write(machine.sessions)
+    [fork] = machine.sessions.glob("*6.jsonl")
+    fork.write_text(fork.read_text().replace("/work/secret", "/work/open"))
+    machine.configure('exclude = ["/work/secret"]')
+    machine.upload()
+    assert backend.tokens == 60
