@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from replay.config import Config
-from replay.errors import ReplayError
+from replay.deliver.terms import RETRY_SECONDS, SETTLE_MINUTES, Terms
+from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import AnyPath, Job, Options, start
-from replay.rollup.filters import resolve_filters
+from replay.output import check_output
 from replay.rollup.prices import Prices
-from replay.rollup.usage import parse_keys, usage
+from replay.rollup.reporter import Reporter
+from replay.rollup.usage import parse_keys
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,10 +28,20 @@ if TYPE_CHECKING:
     from replay.deliver.verify import Verification
 
 __all__ = [
-    *("sessions", "spans", "rollup", "errors", "upload", "verify", "export"),
-    *("Config", "Options", "ReplayError", "TryLater", "UsageError"),
-]
+    "Config", "Options", "ReplayError", "TryLater", "UsageError",
+    "errors", "export", "reporting", "rollup", "sessions", "spans", "upload", "verify",
+]  # fmt: skip
 Where = Mapping[str, str | Sequence[str]] | None
+
+
+@contextmanager
+def reporting(
+    *paths: AnyPath, where: Where = None, prices: AnyPath | None = None, **options: Unpack[Options]
+) -> Iterator[Reporter]:
+    """For several questions of one snapshot. What could not be read is in its `intake`."""
+    table = Prices(Path(prices)) if prices else None
+    with start(paths, options) as job:
+        yield Reporter(job, where or {}, table)
 
 
 def rollup(
@@ -40,9 +52,10 @@ def rollup(
     **options: Unpack[Options],
 ) -> "pl.DataFrame":
     """The rows of `replay report`. `where` is as in `{"model": "acme-*"}`."""
-    keys, table = parse_keys(by), Prices(Path(prices)) if prices else None
-    with _reading_all(paths, options) as job:
-        return usage(job, keys, resolve_filters(job, where or {}), table).frame()
+    keys = parse_keys(by)
+    with reporting(*paths, where=where, prices=prices, **options) as reporter:
+        _require_all_read(reporter.job)
+        return reporter.usage(*keys).frame()
 
 
 def sessions(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
@@ -52,10 +65,9 @@ def sessions(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
 
 def errors(*paths: AnyPath, where: Where = None, **options: Unpack[Options]) -> "pl.DataFrame":
     """The rows of `replay report --errors`, told apart by `section`."""
-    from replay.rollup.health import health
-
-    with _reading_all(paths, options) as job:
-        return health(job, resolve_filters(job, where or {})).frame()
+    with reporting(*paths, where=where, **options) as reporter:
+        _require_all_read(reporter.job)
+        return reporter.health().frame()
 
 
 def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
@@ -65,8 +77,9 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     from replay.deliver.outgoing import outgoing
     from replay.spans import SCHEMA, in_order
 
-    with _reading_all(paths, options) as job:
-        batches = outgoing(job, job.families(), None, "Rebuilding")
+    with start(paths, options) as job:
+        _require_all_read(job)
+        batches = outgoing(job, job.families(), 0, "Rebuilding")
         frames = [
             part.select(SCHEMA.names()) for batch in batches for part in in_order(batch.spans)
         ]
@@ -79,8 +92,8 @@ def upload(
     destination: str | None = None,
     dry_run: bool = False,
     list_fields: bool = False,
-    settle: float = 15,
-    retry_for: float = 600,
+    settle: float = SETTLE_MINUTES,
+    retry_for: float = RETRY_SECONDS,
     resend: bool = False,
     include_live: bool = False,
     same_account: bool = False,
@@ -93,9 +106,7 @@ def upload(
     target = destination_of(options.setdefault("config", Config()), to, destination)
     if not dry_run:
         target.require_complete()
-    terms = uploading.Terms(
-        settle, retry_for, include_live, same_account, resend, dry_run, list_fields
-    )
+    terms = Terms(settle, retry_for, include_live, same_account, resend, dry_run, list_fields)
     with start(paths, options) as job:
         return uploading.upload(job, target, terms)
 
@@ -104,8 +115,8 @@ def verify(
     *paths: AnyPath,
     repair: bool = False,
     destination: str | None = None,
-    settle: float = 15,
-    retry_for: float = 600,
+    settle: float = SETTLE_MINUTES,
+    retry_for: float = RETRY_SECONDS,
     include_live: bool = False,
     same_account: bool = False,
     **options: Unpack[Options],
@@ -113,7 +124,6 @@ def verify(
     """Asks Future AGI what it has stored, and with `repair` sends what is missing."""
     from replay.deliver import verify as verifying
     from replay.deliver.destination import destination_of
-    from replay.deliver.upload import Terms
 
     target = destination_of(options.setdefault("config", Config()), name=destination)
     verifying.require_readable(target)
@@ -126,20 +136,17 @@ def export(
     *paths: AnyPath,
     output: AnyPath,
     otlp_json: bool = False,
-    settle: float = 15,
+    settle: float = SETTLE_MINUTES,
     **options: Unpack[Options],
 ) -> "Export":
     """Writes a bundle, or OTLP's file format, to a path or a URL."""
     from replay.deliver import export as exporting
 
+    check_output(os.fspath(output))
     with start(paths, options) as job:
-        job.check_output(os.fspath(output))
         return exporting.export(job, os.fspath(output), otlp_json, settle)
 
 
-@contextmanager
-def _reading_all(paths: Sequence[AnyPath], options: Options) -> Iterator[Job]:
-    with start(paths, options) as job:
-        if problems := job.store.intake.problems:
-            raise ReplayError("\n".join(problems))
-        yield job
+def _require_all_read(job: Job) -> None:
+    if problems := job.store.intake.problems:
+        raise ReplayError("\n".join(problems))

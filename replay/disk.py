@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,12 +34,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         draft.unlink(missing_ok=True)
-
-
-def output(path: Path) -> AbstractContextManager[BinaryIO]:
-    """A file that the user named. A device or a pipe must be written to, not replaced."""
-    special = path.exists() and not path.is_file()
-    return path.open("wb") if special else replacing(path.resolve())
 
 
 def write(path: Path, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """What all jobs share: their options, and a store that is up to date."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import date
@@ -8,9 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
 
 from replay.config import Config
-from replay.errors import UsageError
 from replay.selection import Selection
-from replay.sources.discovery import SESSION_HEADER, is_url
 from replay.store.content import ContentPolicy
 from replay.store.store import Store
 from replay.watcher import Watcher
@@ -45,6 +44,8 @@ class Job(NamedTuple):
     selection: Selection
     #: For the spans that name none.
     user: str | None
+    #: The one moment by which all of the job's spans are final or not.
+    began: float
 
     def over_spans(
         self,
@@ -65,18 +66,6 @@ class Job(NamedTuple):
                 yield done, result
                 advance(len(done))
 
-    def check_output(self, target: str) -> None:
-        """A slip of the hand must not cost a session file."""
-        if is_url(target):
-            return
-        if os.path.isdir(target) or not os.path.isdir(os.path.dirname(target) or "."):
-            raise UsageError(f"cannot write {target}: name a file in a folder that exists")
-        if os.path.isfile(target):
-            with open(target, "rb") as file:
-                head = file.read(4096)
-            if SESSION_HEADER.search(head) or target.endswith(".jsonl.gz"):
-                raise UsageError(f"{target} is an agent's session file, and is never written to")
-
     def families(self) -> list[int]:
         return [family.id for family in self.store.families() if self.may_hold(family.last)]
 
@@ -87,15 +76,17 @@ class Job(NamedTuple):
 
 @contextmanager
 def start(paths: Iterable[AnyPath], options: Options) -> Iterator[Job]:
+    if unknown := options.keys() - Options.__optional_keys__:  # else a misspelt dry run would send
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     config, watcher = options.get("config") or Config(), options.get("watcher") or Watcher()
     selection = Selection.parse(
         options.get("since"), options.get("until"), options.get("agent"), options.get("tz")
     )
     policy = ContentPolicy(config, options.get("with_content", False))
-    roots = [os.fspath(path) for path in paths]
+    roots = [os.path.expanduser(os.fspath(path)) for path in paths]
     with Store(config, roots, policy, watcher, options.get("scheduler")) as store:
         own = config.get("REPLAY_USER") if store.is_usual else None
-        yield Job(store, selection, options.get("user") or own)
+        yield Job(store, selection, options.get("user") or own, time.time())
 
 
 def _rebuild_then(

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 import polars as pl
 
-TOKENS = ("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+from replay.tokens import TOKENS as TOKENS
+
 COSTS = ("cost", "cost_input", "cost_output", "cost_cache_read", "cost_cache_write")
 #: Parents before their children. A side call is a chat with a purpose.
 KINDS = ("session", "prompt", "turn", "chat", "tool")
@@ -27,7 +28,7 @@ SCHEMA = pl.Schema(
     # Prompts, turns and the spans in them
     | _all(_TEXT, "provider model stop_reason")
     | _all(_WHOLE, "prompt_index turn_index turn_seq attempts input_bytes output_bytes")
-    | _all(_WHOLE, "first_input_bytes")
+    | {"first_input_bytes": _WHOLE, "live_extension": _FLAG}
     # Chats
     | dict.fromkeys(TOKENS, _WHOLE)
     | dict.fromkeys(COSTS, pl.Float64())
@@ -44,8 +45,9 @@ SCHEMA = pl.Schema(
     | _all(_TEXT, "parent_session_id linked_trace_id linked_span_id")
     | dict.fromkeys(CONTENT_COLUMNS, _TEXT)
 )
-#: Columns that rebuilding adds, and that never leave the machine.
-LOCAL_SCHEMA = pl.Schema({"family": _WHOLE, "cwd": _TEXT, "final": _FLAG})
+#: Columns that rebuilding adds, and that never leave the machine. `folders` has the working
+#: directory of every copy, with NUL between: empty if none is known, and null from a bundle.
+LOCAL_SCHEMA = pl.Schema({"family": _WHOLE, "cwd": _TEXT, "folders": _TEXT, "final": _FLAG})
 FULL_SCHEMA = pl.Schema(SCHEMA | LOCAL_SCHEMA)
 
 is_root = pl.col("kind") == "session"

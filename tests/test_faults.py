@@ -211,3 +211,30 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(machine, backend, toke
     ledger.write_bytes(damage(ledger.read_bytes()))
     assert f"{ledger} is damaged" in machine.run("upload", code=1).stderr
     assert backend.tokens == tokens
+
+
+def test_requests_that_always_fail_block_no_other(machine, backend):
+    write_many(machine.sessions, 8)
+    oldest = {f"{n:012x}" for n in (6, 7, 8)}
+    backend.fault = lambda handler, spans: (
+        spans[0]["attributes"]["session.id"][-12:] in oldest and handler.reply(500)
+    )
+    machine.upload(code=75)
+    assert backend.tokens == 30
+
+
+def test_a_resend_that_meets_doubts_still_sends_everything(machine, backend, tokens):
+    machine.upload()
+    backend.fail_next(*[status(502)] * 3)
+    assert machine.upload("--resend")["sent"] == 28
+    assert backend.tokens == 2 * tokens
+
+
+def test_ctrl_c_ends_a_wait_to_retry(machine, backend, tokens):
+    tried = threading.Event()
+    backend.fault = lambda handler, _: tried.set() or handler.reply(503, b"", {"Retry-After": 300})
+    process = machine.start("upload")
+    assert tried.wait(60)
+    time.sleep(0.3)
+    process.send_signal(signal.SIGINT)
+    assert "interrupted" in process.communicate(timeout=60)[1]

@@ -92,8 +92,8 @@ def test_reading_back_tells_a_rotation_from_another_account(machine, backend, to
     machine.env["FI_API_KEY"] = "new-api-key"
     assert "keys were refused" in machine.upload(code=1)["problems"][0]
     backend.keys = "new-api-key", backend.keys[1]
-    assert machine.upload()["sent"] == (0 if same_account else 21)
-    assert backend.tokens == tokens
+    machine.upload()
+    assert (backend.tokens, len(backend.spans)) == (tokens, 21)
 
 
 def test_new_keys_are_asked_about_where_nothing_can_be_read(machine, backend):
@@ -133,3 +133,23 @@ def test_prompts_begun_while_the_extension_was_there_are_held(machine, backend, 
     assert other["traced_live"] == 0
     machine.upload("--include-live")
     assert backend.tokens == 642
+
+
+def test_new_keys_during_a_read_outage_double_nothing(machine, backend, tokens):
+    machine.upload()
+    machine.env["FI_API_KEY"], backend.keys = "new-api-key", ("new-api-key", backend.keys[1])
+    backend.read_fault = status(400, b"error retrieving trace")
+    assert "--same-account" in machine.upload(code=1)["problems"][0]
+    backend.read_fault = None
+    assert (machine.upload()["sent"], backend.tokens) == (0, tokens)
+
+
+def test_a_bundle_remembers_the_live_extension(machine, new_machine):
+    Session(agent="omp").prompt().write(machine.sessions)
+    (extension := machine.home / ".omp/agent/extensions/futureagi-otlp.ts").parent.mkdir(
+        parents=True
+    )
+    extension.touch()
+    os.utime(extension, (0, 0))
+    machine.run("export", "-o", file := machine.home / "out.zip")
+    assert new_machine().upload(file)["traced_live"] == 7

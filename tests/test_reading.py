@@ -7,9 +7,9 @@ import os
 import pytest
 
 from replay import api
-from replay.sources import jsonl
+from replay.sources import inflating, jsonl
 from replay.sources.error_kinds import error_kind
-from tests.support.sessions import START, Session
+from tests.support.sessions import START, Session, write_many
 
 
 def three_prompts():
@@ -186,3 +186,25 @@ def test_no_sessions_says_where_it_looked(machine):
 )
 def test_error_kinds(text, kind):
     assert error_kind(text, None) == kind
+
+
+def test_a_gzip_file_that_is_cut_short_keeps_its_entries(machine):
+    path = three_prompts().write(machine.sessions, "cut.jsonl.gz")
+    path.write_bytes(gzip.compress(path.read_bytes())[:-8])
+    assert machine.total(code=1)["total_tokens"] == 111
+
+
+def test_a_gzip_file_may_not_inflate_without_end(machine, monkeypatch):
+    monkeypatch.setattr(inflating, "FLOOR_BYTES", 1 << 20)
+    path = three_prompts().write(machine.sessions, "bomb.jsonl.gz")
+    path.write_bytes(gzip.compress(path.read_bytes() + b"\n" * 5_000_000))
+    with pytest.raises(api.ReplayError, match="inflates to over 1 MiB"):
+        api.sessions(config=machine.config)
+
+
+def test_one_bad_entry_hides_nothing_else_in_its_folder(machine):
+    tokens = write_many(machine.sessions, 20)
+    (machine.sessions / "loop").symlink_to("loop")
+    (machine.sessions / "vars").write_text("PKG_NAME=shop")
+    account = machine.upload(machine.sessions, code=1)
+    assert (len(account["problems"]), machine.backend.tokens) == (1, tokens)

@@ -89,3 +89,22 @@ def test_everything_kept_is_private(machine):
     machine.total()
     kept = [machine.data, *machine.data.rglob("*")]
     assert [path for path in kept if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
+
+
+def test_a_snapshot_outlasts_another_runs_changes(machine):
+    Session().prompt(1).write(machine.sessions)
+    with api.reporting(config=machine.config) as reporter:
+        Session().prompt(1).prompt(1).write(machine.sessions)
+        assert machine.total()["prompts"] == 2
+        assert reporter.health().total["prompts"] == 1
+    Session(2).prompt().write(machine.sessions)
+    machine.total()
+    assert len(parts(machine)) == 2
+
+
+def test_a_lost_catalog_brings_nothing_back_under_a_path(machine, tmp_path):
+    write_many(tmp_path / "theirs", 3)
+    machine.total(tmp_path / "theirs")
+    min((tmp_path / "theirs").iterdir()).unlink()
+    next(machine.data.glob("store/*/catalog.sqlite")).write_bytes(b"junk" * 999)
+    assert machine.total(tmp_path / "theirs")["sessions"] == 2

@@ -148,3 +148,9 @@ def test_the_demo_leaves_the_users_store_alone(machine, backend):
     assert "subagent" in printed and "Sent 0 spans in 0 requests" in printed
     assert not machine.data.exists() and not backend.posts
     assert f"counted {machine.total(SAMPLES)['total_tokens']:,} tokens" in printed
+
+
+def test_a_misspelt_keyword_sends_nothing(machine, backend):
+    with pytest.raises(TypeError, match="dryrun"):
+        machine.send(SAMPLES, dryrun=True)
+    assert not backend.posts

@@ -68,7 +68,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
         return error.exit_code
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 128 + signal.SIGPIPE
     except OSError as error:
         console.complain(f"{error.filename}: {cause(error)}" if error.filename else cause(error))
         return 1

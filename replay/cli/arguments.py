@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from replay.agents import AGENTS
 from replay.cli.console import Console
+from replay.deliver.terms import BACKENDS, RETRY_SECONDS, SETTLE_MINUTES
 from replay.job import Options
 from replay.watcher import Watcher
 
@@ -21,6 +22,7 @@ def add_sources(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="*",
+        default=[],
         metavar="PATH",
         help="a folder, session file, recording, bundle or URL (default: the usual folders)",
     )
@@ -29,7 +31,7 @@ def add_sources(parser: ArgumentParser) -> None:
     add("--until", metavar="DAY", help="the last day, included")
     add("--tz", metavar="ZONE", help="the zone of the days (default: local)")
     add("--agent", choices=AGENTS, help="only this agent's sessions")
-    add("--user", metavar="NAME", help="the user.id of sessions that have none")
+    add("--user", metavar="NAME", help="label sessions that have no user.id with this")
     add("--scheduler", metavar="ADDRESS", help="run the batches on this Dask cluster")
 
 
@@ -40,9 +42,9 @@ def add_sending(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--settle",
         type=amount,
-        default=15,
+        default=SETTLE_MINUTES,
         metavar="MINUTES",
-        help="quiet time after which a last prompt is final (default: 15; 0 makes all final)",
+        help="quiet time until a last prompt is final (default: %(default)s; 0: at once)",
     )
 
 
@@ -54,14 +56,14 @@ def add_content(parser: ArgumentParser) -> None:
 def add_destination(parser: ArgumentParser, choose: bool = True) -> None:
     if choose:
         text = "the kind of backend (default: futureagi)"
-        parser.add_argument("--to", choices=("futureagi", "otlp"), default="futureagi", help=text)
-    parser.add_argument("--destination", metavar="NAME", help="name the ledger, not by address")
+        parser.add_argument("--to", choices=BACKENDS, default=BACKENDS[0], help=text)
+    parser.add_argument("--destination", metavar="NAME", help="use the ledger of this name")
 
 
 def add_delivery(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    text = "how long to retry a passing failure (default: 600)"
-    add("--retry-for", type=amount, default=600, metavar="SECONDS", help=text)
+    text = "how long to retry a temporary failure (default: %(default)s)"
+    add("--retry-for", type=amount, default=RETRY_SECONDS, metavar="SECONDS", help=text)
     add("--include-live", action="store_true", help="also send what the live extension traced")
     add("--same-account", action="store_true", help="changed keys are the same account's")
 

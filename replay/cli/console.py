@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MAX_LISTED = 20
 #: A smaller job is over before a bar could be read.
-MIN_BAR_TOTAL = 50
+MIN_BAR_TOTAL = 10
 
 
 def set_up() -> None:
@@ -68,7 +68,9 @@ def tell_intake(intake: "Intake", quiet: bool = False) -> int:
         if not intake.has_sessions:
             tell("No sessions found. Looked in:", *(f"  {folder}" for folder in intake.searched))
         if intake.files_skipped:
-            tell(f"Skipped {plural(intake.files_skipped, 'file')} with no session.")
+            tell(
+                f"Skipped {plural(intake.files_skipped, 'file')}: no session, recording or bundle."
+            )
         torn = [f"{path}:{line}" for path, lines in intake.torn.items() for line in lines]
         tell(*(f"{place}: unreadable text skipped" for place in torn[:MAX_LISTED]))
         if len(torn) > MAX_LISTED:

@@ -6,10 +6,8 @@ import replay
 from replay import api
 from replay.cli import console
 from replay.config import Config
-from replay.job import start
 from replay.render.reports import usage_table
 from replay.render.text import money, plural
-from replay.rollup.usage import usage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,9 +23,8 @@ def samples() -> Path:
 
 
 def run(args: Namespace) -> int:
-    from replay.deliver.receiver import Receiver
+    from replay.cli.demo_receiver import Receiver
     from replay.render.waterfall import waterfall
-    from replay.rollup.tree import find_session, trees
 
     with tempfile.TemporaryDirectory() as home, Receiver() as receiver:
         keys = dict.fromkeys(("FI_API_KEY", "FI_SECRET_KEY", "FI_PROJECT_NAME"), "demo")
@@ -37,16 +34,12 @@ def run(args: Namespace) -> int:
         first = api.upload(samples(), settle=0, config=config)
         print(f"Sent {plural(first.sent, 'span')} of {plural(first.sessions, 'session')}.\n")
 
-        with start([samples()], {"config": config}) as job:
-            parent = next(
-                span["replay.parent.session.id"]
-                for span in receiver.spans
-                if "replay.parent.session.id" in span
-            )
-            [tree] = trees(job, [find_session(job, parent)])
-            totals = usage(job, ("agent", "model"), {})
+        parents = (span.get("replay.parent.session.id") for span in receiver.spans)
+        with api.reporting(samples(), config=config) as reporter:
+            tree = reporter.tree(next(filter(None, parents)))
+            totals = reporter.usage("agent", "model")
         print("2. One of the traces\n")
-        print(waterfall(tree, tree.lines(), job.selection, console.width()))
+        print(waterfall(tree, tree.lines(), reporter.job.selection, console.width()))
         print(f"\n3. The totals\n\n{usage_table(totals, console.width())}")
         tokens, cost = (
             receiver.sum_of(f"gen_ai.{k}") for k in ("usage.total_tokens", "cost.total")

@@ -2,6 +2,7 @@ from argparse import ArgumentParser, Namespace
 
 from replay import api
 from replay.cli import arguments, console
+from replay.errors import UsageError
 from replay.render.text import name, plural
 
 
@@ -12,6 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    if args.output == "-":
+        raise UsageError("export writes a file: name one with -o")
     done = api.export(
         *args.paths,
         output=args.output,

@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
     from replay.store.ingest import open_source
 
     if not (is_url(args.file) or os.path.isfile(args.file)):
-        raise UsageError(f"{args.file}: no such file")
+        raise UsageError(f"{args.file}: not a file")
     try:
         with open_source(args.file) as file:
             bundle = Bundle(file)
@@ -55,5 +55,8 @@ def fields_table(fields: Sequence[Field]) -> str:
         Column("Spans", "spans", whole),
         Column("Example", "example"),
     ]
-    rows = [field._asdict() | {"example": str(field.example)[:MAX_EXAMPLE]} for field in fields]
-    return table(columns, rows, None, console.width())
+    # Only the examples are cut to fit: the names are what is being checked.
+    taken = max((len(field.key) for field in fields), default=0) + 12
+    room = max(20, (console.width() or taken + MAX_EXAMPLE) - taken)
+    rows = [field._asdict() | {"example": str(field.example)[:room]} for field in fields]
+    return table(columns, rows, None, None)

@@ -37,7 +37,7 @@ def for_each_slot(
     for agent in agents:
         slot = slot_of(config, agent, Path.cwd() if in_project else None)
         try:
-            print(f"{agent}: {change(slot)} at {name(str(slot.path))}")
+            print(f"{agent}: {change(slot)} {name(str(slot.path))}")
         except ReplayError as error:
             console.complain(str(error))
             code = error.exit_code

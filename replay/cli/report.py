@@ -4,15 +4,15 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from replay import disk
+from replay import api
 from replay.cli import arguments, console
 from replay.errors import UsageError
-from replay.job import Job, start
+from replay.output import check_output, open_output
 from replay.render import reports
 from replay.rollup.fields import KEYS
-from replay.rollup.filters import FILTER_KEYS, resolve_filters
-from replay.rollup.prices import Prices
-from replay.rollup.usage import Usage, parse_keys, usage
+from replay.rollup.filters import FILTER_KEYS
+from replay.rollup.reporter import Reporter
+from replay.rollup.usage import Usage, parse_keys
 
 if TYPE_CHECKING:
     from replay.rollup.health import Health
@@ -23,7 +23,12 @@ _FORMATS = ("table", "json", "csv", "parquet", "html")
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sources(parser)
     add = parser.add_argument
-    add("--by", metavar="KEYS", help=f"any of {', '.join(KEYS)}, with commas (default: day)")
+    add(
+        "--by",
+        action="append",
+        metavar="KEYS",
+        help=f"any of {', '.join(KEYS)}, with commas (default: day)",
+    )
     add("--errors", action="store_true", help="failures, their cost, and latency")
     add("--prices", type=Path, metavar="FILE", help="estimate unpriced tokens by LiteLLM's table")
     add("--format", choices=_FORMATS, help="default: the output file's ending, or table")
@@ -34,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    args.output = None if args.output == "-" else args.output
     ending = Path(args.output or "").suffix[1:].lower()
     args.format = args.format or (ending if ending in _FORMATS else "table")
     if args.format == "parquet" and not args.output and sys.stdout.isatty():
@@ -42,14 +48,18 @@ def run(args: Namespace) -> int:
         console.tell(
             "--errors always groups by model, tool, kind and session, so --by is not used."
         )
-    by, prices = parse_keys(args.by or "day"), args.prices and Prices(args.prices)
-    with start(args.paths, arguments.options(args)) as job:
-        if args.output:
-            job.check_output(args.output)
-        result = _rendered(job, by, prices, args)
-    code = console.tell_intake(job.store.intake)
     if args.output:
-        with disk.output(Path(args.output)) as file:
+        check_output(args.output)
+    by = parse_keys(",".join(args.by or ["day"]))
+    if args.user and "user" not in by:
+        console.tell("--user labels sessions, and is not a filter. --by user tells users apart.")
+    where = {key: names for key in FILTER_KEYS if (names := getattr(args, key))}
+    options = arguments.options(args)
+    with api.reporting(*args.paths, where=where, prices=args.prices, **options) as reporter:
+        result = _rendered(reporter, by, args)
+    code = console.tell_intake(reporter.intake)
+    if args.output:
+        with open_output(Path(args.output)) as file:
             file.write(result.encode() if isinstance(result, str) else result)
     elif isinstance(result, bytes):
         sys.stdout.buffer.write(result)
@@ -58,20 +68,17 @@ def run(args: Namespace) -> int:
     return code
 
 
-def _rendered(job: Job, by: tuple[str, ...], prices: Prices | None, args: Namespace) -> str | bytes:
-    where = resolve_filters(job, {k: names for k in FILTER_KEYS if (names := getattr(args, k))})
+def _rendered(reporter: Reporter, by: tuple[str, ...], args: Namespace) -> str | bytes:
     width = None if args.output else console.width()
-    totals = usage(job, by, where, prices)
-    if job.store.intake.has_sessions and not totals.rows:
-        console.tell("No calls in the chosen range and filters.")
+    totals = reporter.usage(*by)
+    if reporter.intake.has_sessions and not totals.rows:
+        console.tell("No calls to report. Check any dates and filters.")
     if args.format == "html":
         from replay.render.page import page
 
-        return page(job, by, where, prices).encode()
+        return page(reporter, by).encode()
     if args.errors:
-        from replay.rollup.health import health
-
-        failures = health(job, where)
+        failures = reporter.health()
         if args.format == "table":
             return reports.health_tables(failures, width) + "\n"
         return _as_data(failures, args.format)

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
+from replay import api
 from replay.cli import arguments, console
-from replay.job import start
 
 MAX_LINES = 60
 
@@ -14,15 +14,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from replay.render.waterfall import waterfall
-    from replay.rollup.tree import find_session, trees
 
-    with start(args.paths, arguments.options(args)) as job:
-        code = console.tell_intake(job.store.intake)
-        if not job.store.intake.has_sessions:
+    with api.reporting(*args.paths, **arguments.options(args)) as reporter:
+        code = console.tell_intake(reporter.intake)
+        if not reporter.intake.has_sessions:
             return code
-        [tree] = trees(job, [find_session(job, args.session)])
+        tree = reporter.tree(args.session)
     lines = tree.lines(None if args.all else MAX_LINES)
-    print(waterfall(tree, lines, job.selection, console.width()))
+    print(waterfall(tree, lines, reporter.job.selection, console.width()))
     if not args.all and sum(1 for _ in tree.root.walk()) > MAX_LINES:
         console.tell("Folded to fit. --all shows every span.")
     return code

@@ -25,6 +25,13 @@ def run(args: Namespace) -> int:
     lines += [
         ("Found", f"{plural(found['sessions'], 'session')}, {plural(found['files'], 'file')}")
     ]
+    if found["excluded_sessions"]:
+        lines += [
+            (
+                "Excluded",
+                f"{plural(found['excluded_sessions'], 'more session')}, by the config file",
+            )
+        ]
     recorder = found["recorder"]
     for entry in recorder["installed"]:
         lines += [("Recorder", f"{entry['agent']}: {entry['path']}")]

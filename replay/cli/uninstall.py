@@ -11,5 +11,5 @@ __all__ = ["add_arguments", "run"]
 def run(args: Namespace) -> int:
     agents = [args.agent] if args.agent else AGENTS
     return for_each_slot(
-        Config(), agents, args.project, lambda slot: "removed" if uninstall(slot) else "nothing"
+        Config(), agents, args.project, lambda slot: "removed" if uninstall(slot) else "nothing at"
     )

@@ -56,6 +56,14 @@ def run(args: Namespace) -> int:
     console.tell_intake(account.intake, silent)
     if not silent:
         print(console.as_json(account.summary()) if args.format == "json" else as_text(account))
+    if args.with_content and account.already_there and not (account.sent or args.quiet):
+        console.tell("Spans that were sent without content are not sent again with it.")
+    if (
+        dry_run
+        and args.to == "futureagi"
+        and not (args.destination or config.get("FI_PROJECT_NAME"))
+    ):
+        console.tell("FI_PROJECT_NAME is not set, so this counts as for a new project.")
     for problem in account.problems[-console.MAX_LISTED :]:
         console.complain(problem)
     return account.exit_code

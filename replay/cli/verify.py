@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
         counts += [key for key in ("repaired", "held_back", "traced_live") if getattr(found, key)]
         lines = [(key.replace("_", " ").capitalize(), whole(getattr(found, key))) for key in counts]
         print(pairs([("Destination", name(found.destination)), *lines]))
-        if gaps:
+        if gaps and (found.unknown or found.missing > found.repaired):
             columns = [Column(key.title(), key, whole) for key in counts[1:4]]
             listed = gaps[: console.MAX_LISTED]
             print(

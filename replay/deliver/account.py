@@ -1,7 +1,9 @@
 """What an upload did."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from replay.deliver.ledger import Complete
 from replay.store.store import Intake
 
 
@@ -47,6 +49,18 @@ class Account(NamedTuple):
     @property
     def all_problems(self) -> list[str]:
         return [*self.intake.problems, *self.problems]
+
+    def concluded(self, unseen: Collection[Complete]) -> "Account":
+        """With the families that needed no look, and with its exit code."""
+        needs_a_person = self.intake.problems or self.rejected
+        return self._replace(
+            sessions=self.sessions + sum(family.sessions for family in unseen),
+            already_there=self.already_there + sum(family.spans for family in unseen),
+            traced_live=self.traced_live + sum(family.live for family in unseen),
+            rejected_earlier=self.rejected_earlier + sum(family.set_aside for family in unseen),
+            excluded_sessions=self.excluded_sessions + sum(family.excluded for family in unseen),
+            exit_code=1 if needs_a_person else self.exit_code or int(bool(self.problems)),
+        )
 
     def summary(self) -> dict[str, object]:
         fields, intake = self._asdict(), self.intake

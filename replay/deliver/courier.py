@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import polars as pl
 import tenacity
@@ -15,6 +15,7 @@ from replay.deliver.ledger import Ledger, State
 from replay.deliver.pacing import DAY_MS, WINDOW_SECONDS, Pacer
 from replay.deliver.parcels import Packer
 from replay.deliver.replies import Outcome, Verdict, judge
+from replay.deliver.waiting import down_to
 from replay.errors import ReplayError, TryLater
 from replay.watcher import Watcher
 
@@ -58,12 +59,12 @@ class Courier:
             try:
                 for parcel in parcels:
                     # One at a time until one is accepted: bad keys then cost a single request.
-                    running = _down_to(CONNECTIONS - 1 if self._latest_accepted else 0, running)
+                    running = down_to(CONNECTIONS - 1 if self._latest_accepted else 0, running)
                     days = self._admit(parcel)
                     if self._stopped.is_set():
                         break
                     running.add(pool.submit(self._send_paced, parcel, days))
-                _down_to(0, running)
+                down_to(0, running)
             except BaseException:
                 self._stopped.set()
                 raise
@@ -203,11 +204,3 @@ class Courier:
 
 def _days(spans: pl.DataFrame) -> set[int]:
     return set((spans["start"] // DAY_MS).unique())
-
-
-def _down_to(limit: int, running: set[Future[None]]) -> set[Future[None]]:
-    while len(running) > limit:
-        finished, running = wait(running, return_when=FIRST_COMPLETED)
-        for future in finished:
-            future.result()
-    return running

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from replay.config import Config
+from replay.deliver.terms import BACKENDS
 from replay.errors import UsageError
 
-KINDS = ("futureagi", "otlp")
 HOSTED = "https://api.futureagi.com"
+#: Future AGI may never serve a larger trace.
+MAX_READABLE_SPANS = 1000
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _PROTOCOLS = {"http/protobuf": PROTOBUF, "http/json": JSON}
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
@@ -60,8 +62,8 @@ class Destination(NamedTuple):
 
 
 def destination_of(config: Config, to: str = "futureagi", name: str | None = None) -> Destination:
-    if to not in KINDS:
-        raise UsageError(f"unknown backend {to!r}. Accepted: {', '.join(KINDS)}")
+    if to not in BACKENDS:
+        raise UsageError(f"unknown backend {to!r}. Accepted: {', '.join(BACKENDS)}")
     found = _otlp(config, name) if to == "otlp" else _future_agi(config, name)
     url = urlsplit(found.url)
     if url.username:

@@ -2,47 +2,18 @@
 
 import polars as pl
 
-from replay.deliver.destination import Destination
+from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.deliver.ledger import Ledger, Request, State
-from replay.deliver.readback import MAX_READABLE_SPANS, Reader, Reading
-from replay.errors import ReplayError
+from replay.deliver.readback import Reader, Reading
 from replay.watcher import Watcher
 
 REQUESTS_AT_A_TIME = 200
 
 
-def settle_credentials(
-    ledger: Ledger,
-    destination: Destination,
-    reader: Reader | None,
-    same_account: bool,
-    watcher: Watcher,
+def clear_up(
+    ledger: Ledger, reader: Reader | None, requests: list[Request], watcher: Watcher
 ) -> None:
-    """New keys mean a rotation or another account, and only the first may trust the ledger."""
-    if ledger.knows_other_credentials(destination.headers) and not same_account:
-        if reader:
-            reader.wait_for_storing(max(request.at for request in ledger.requests(*State)))
-        if not (reader and reader.finds_traces()):
-            if reader and reader.keys_refused:
-                raise ReplayError(
-                    f"{destination.address}: the keys were refused ({reader.failure})"
-                )
-            if not reader or reader.failure or not ledger.stored_traces():
-                raise ReplayError(
-                    f"the credentials for {destination.address} have changed, and nothing was sent."
-                    " If they are for the same account, run once with --same-account."
-                    " If for another, give it a ledger of its own with --destination NAME"
-                )
-            kept = ledger.start_over()
-            watcher.note(f"The new keys are another account's. Its ledger replaces {kept}")
-    ledger.remember_credentials(destination.headers)
-
-
-def settle_requests(
-    ledger: Ledger, reader: Reader | None, states: list[State], watcher: Watcher
-) -> None:
-    """Read back the requests in these states, and mark their missing spans for sending."""
-    requests = ledger.requests(*states)
+    """Read the requests back, and mark their missing spans for sending."""
     if requests and reader:
         reader.wait_for_storing(max(request.at for request in requests))
     gaps = 0
@@ -52,13 +23,13 @@ def settle_requests(
             sizes = ledger.sizes({trace for spans in some.values() for trace in spans["trace_id"]})
             readings = reader.trusted(reader.read(sizes)) if reader else {}
             for request, spans in some.items():
-                gaps += _settle(ledger, request, spans, readings, sizes)
+                gaps += _enter_finding(ledger, request, spans, readings, sizes)
             advance(len(some))
     if gaps:
         watcher.note(f"The backend lacks {gaps:,} spans that it had accepted. They are due again")
 
 
-def _settle(
+def _enter_finding(
     ledger: Ledger,
     request: Request,
     spans: pl.DataFrame,

@@ -1,24 +1,24 @@
 """Writes what an upload would send into one file."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
-from replay import disk
 from replay import spans as table
 from replay.deliver.destination import JSON, project_resource
+from replay.deliver.live import live_stays
 from replay.deliver.outgoing import outgoing
 from replay.deliver.parcels import Packer
+from replay.deliver.plan import with_live_extension
 from replay.job import Job
+from replay.output import open_output
 from replay.sources import bundle
 from replay.sources.discovery import is_url
 from replay.store.store import Intake
 from replay.trace.attributes import without_untold_text
-from replay.trace.finality import Horizon
 
 
 class Export(NamedTuple):
@@ -33,14 +33,17 @@ class Export(NamedTuple):
 def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
     with tempfile.TemporaryDirectory(prefix="export-", dir=job.store.folder) as scratch:
         sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
-        for batch in outgoing(job, job.families(), Horizon.at(time.time(), settle), "Exporting"):
-            final = batch.spans.filter("final").select(table.SCHEMA.names())
+        stays = live_stays(job.store.config, job.store.working_directories())
+        for batch in outgoing(job, job.families(), settle, "Exporting"):
+            final = (
+                with_live_extension(batch.spans, stays).filter("final").select(table.SCHEMA.names())
+            )
             for spans in table.in_order(final):
                 sorter.add(without_untold_text(spans))
             held_back += batch.spans.height - final.height
             excluded += sum(batch.excluded.values())
         local = Path(scratch, "export") if is_url(target) else Path(target)
-        with disk.output(local) as file:
+        with open_output(local) as file:
             if as_otlp_json:
                 manifest = bundle.new_manifest()
                 packer = Packer(JSON, project_resource(job.store.config.get("FI_PROJECT_NAME")))

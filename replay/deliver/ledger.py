@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replay import disk
+from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.errors import ReplayError
+from replay.store.store import Family
 
 if TYPE_CHECKING:
     import polars as pl
@@ -32,7 +34,7 @@ _TABLES = f"""
     CREATE TABLE blobs (id INTEGER PRIMARY KEY, checksum INTEGER, spans BLOB);
     CREATE TABLE traces (trace_id TEXT, id INTEGER, PRIMARY KEY (trace_id, id)) WITHOUT ROWID;
     CREATE TABLE complete (
-        anchor TEXT PRIMARY KEY, family INTEGER, terms TEXT,
+        anchor TEXT PRIMARY KEY, family INTEGER, signature TEXT,
         sessions INTEGER, spans INTEGER, live INTEGER, set_aside INTEGER, excluded INTEGER
     ) WITHOUT ROWID;
     CREATE TABLE credentials (salt BLOB, fingerprint BLOB);
@@ -63,8 +65,18 @@ class Request(NamedTuple):
     at: float
 
 
+class Complete(NamedTuple):
+    """The counts of a family of which nothing is left to send."""
+
+    sessions: int
+    spans: int
+    live: int
+    set_aside: int
+    excluded: int
+
+
 class Ledger:
-    """Reads as empty, and writes no file, until `create` is called. Threads may share it."""
+    """Reads as empty, and writes no file, until it is held `exclusive`. Threads may share it."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -95,7 +107,14 @@ class Ledger:
             raise damaged(self.file)
         return db
 
-    def create(self) -> None:
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        disk.private_folder(self.file.parent)
+        with disk.locked(self.file.with_suffix(".lock"), 0, "this destination"):
+            self._create()
+            yield
+
+    def _create(self) -> None:
         """The file appears whole, so one without our tables is always a damaged one."""
         if not self.file.exists():
             for leftover in self.file.parent.glob(f"{self.file.name}-*"):
@@ -111,11 +130,17 @@ class Ledger:
 
     def start_over(self) -> Path:
         """Keeps the old file, and returns its name."""
+        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
         self.close()
         kept = self.file.rename(self.file.with_suffix(f".{int(time.time())}.old"))
         self._db = self._connect()
-        self.create()
+        self._create()
         return kept
+
+    def go_back_to(self, kept: Path) -> None:
+        self.close()
+        kept.replace(self.file)
+        self._create()
 
     @contextmanager
     def _writing(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
@@ -162,6 +187,15 @@ class Ledger:
         )
         return [Request(number, State(state), at) for number, state, at in rows]
 
+    def open_requests(self, readable: bool) -> list[Request]:
+        """Those to clear up before anything is sent."""
+        return (
+            self.requests(State.DOUBT, State.UNCHECKED) if readable else self.requests(State.DOUBT)
+        )
+
+    def last_sent(self) -> float:
+        return float(self._query("SELECT IFNULL(MAX(at), 0) FROM requests")[0][0])
+
     def count(self, state: State) -> int:
         return int(self._query("SELECT TOTAL(count) FROM requests WHERE state = ?", state)[0][0])
 
@@ -185,7 +219,7 @@ class Ledger:
         return pl.read_ipc(found[0][1])
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
-        """Every entry that may be of the same trace or the same call, with its `state`."""
+        """Every entry that may be of the same trace or call, with its `request` and `state`."""
         import polars as pl
 
         traces = spans["trace_id"].unique()
@@ -196,12 +230,12 @@ class Ledger:
             *(up_to, json.dumps(traces.to_list()), spans["called"].min(), spans["called"].max()),
         )
         entries = [self.spans_of(request) for request, _ in rows]
-        states = [
-            pl.repeat(s, e.height, eager=True) for (_, s), e in zip(rows, entries, strict=True)
-        ]
-        return pl.concat([spans.select(COLUMNS).clear(), *entries]).with_columns(
-            state=pl.concat([pl.Series([], dtype=pl.String), *states])
+        counts = pl.Series([len(spans) for spans in entries], dtype=pl.Int64)
+        schema = {"request": pl.Int64, "state": pl.String}
+        requests = pl.DataFrame(rows, schema, orient="row").select(
+            pl.all().repeat_by(counts).explode()
         )
+        return pl.concat([spans.select(COLUMNS).clear(), *entries]).hstack(requests)
 
     def sizes(self, traces: Iterable[str]) -> dict[str, int]:
         """The most spans that the backend may have of each trace."""
@@ -218,22 +252,22 @@ class Ledger:
         """A few small traces that the backend should have: the first it took, and the latest."""
         select = (
             "SELECT trace_id FROM traces JOIN requests USING (id) WHERE state IN (?, ?)"
-            " GROUP BY trace_id HAVING SUM(count) < 1000 ORDER BY MAX(state = ?) DESC, MAX(id)"
+            " GROUP BY trace_id HAVING SUM(count) <= ? ORDER BY MAX(state = ?) DESC, MAX(id)"
         )
-        states = State.ACCEPTED, State.UNCHECKED, State.ACCEPTED
-        ends = [self._query(f"{select} {order} LIMIT 3", *states) for order in ("ASC", "DESC")]
+        values = State.ACCEPTED, State.UNCHECKED, MAX_READABLE_SPANS, State.ACCEPTED
+        ends = [self._query(f"{select} {order} LIMIT 3", *values) for order in ("ASC", "DESC")]
         return list(dict.fromkeys(trace for rows in ends for (trace,) in rows))
 
-    def complete(self, terms: str) -> dict[int, list[int]]:
-        """The families of which nothing is left to send on these terms, with their counts."""
-        rows = self._query(
-            "SELECT family, sessions, spans, live, set_aside, excluded FROM complete"
-            " WHERE terms = ?",
-            terms,
-        )
-        return {family: counts for family, *counts in rows}
+    def complete(self, signature: str) -> dict[int, Complete]:
+        columns = ", ".join(Complete._fields)
+        rows = self._query(f"SELECT family, {columns} FROM complete WHERE signature = ?", signature)
+        return {row[0]: Complete._make(row[1:]) for row in rows}
 
-    def mark_complete(self, rows: Iterable[tuple[object, ...]]) -> None:
+    def mark_complete(
+        self, signature: str, families: list[Family], counts: dict[int, Complete]
+    ) -> None:
+        """A family's row is keyed by one of its traces, and so replaces its former self."""
+        rows = [(f.trace_id, f.id, signature, *counts[f.id]) for f in families if f.id in counts]
         with self._writing() as db:
             db.executemany("REPLACE INTO complete VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 

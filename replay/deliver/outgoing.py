@@ -1,6 +1,7 @@
 """Picks the sessions that may leave the machine. Upload, verify and export all go through here."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
@@ -32,15 +33,15 @@ class _Rules(NamedTuple):
     gate: Callable[[str], str] | None
 
 
-def outgoing(
-    job: Job, families: list[int], horizon: Horizon | None, title: str
-) -> Iterator[Outgoing]:
+def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterator[Outgoing]:
     selection, store = job.selection, job.store
-    exclude = [os.path.expanduser(folder) for folder in store.config.exclude]
+    # `shop/*` is meant to cover `shop` too.
+    exclude = [os.path.expanduser(re.sub(r"(/\*+)+/?$", "/", f)) for f in store.config.exclude]
     exclude += [os.path.realpath(folder) for folder in exclude if os.path.isabs(folder)]
     rules = _Rules(
         selection.start, selection.end, selection.agent, exclude, job.user, store.policy.gate
     )
+    horizon = Horizon.at(job.began, settle)
     for done, batch in job.over_spans(partial(_pick, rules), families, horizon, title):
         yield batch._replace(families=done)
 
@@ -48,10 +49,10 @@ def outgoing(
 def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
     spans = rebuilt.collect(engine="in-memory")
     sessions = spans.select(
-        "trace_id", "family", "agent", "cwd", "linked_trace_id", "end"
+        "trace_id", "family", "agent", "folders", "linked_trace_id", "end"
     ).rechunk()
     sessions = sessions.group_by("trace_id").agg(
-        pl.col("family", "agent", "cwd").first(),
+        pl.col("family", "agent", "folders").first(),
         pl.col("linked_trace_id").max(),
         last_activity=pl.max("end"),
     )
@@ -72,20 +73,24 @@ def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
 
 def _is_excluded(sessions: pl.DataFrame, folders: list[str]) -> pl.Series:
     """A subagent may work in a folder of its own, and stays home with its parent."""
-    rows = sessions.select("trace_id", "linked_trace_id", "cwd").rows() if folders else []
-    excluded = {trace for trace, _, cwd in rows if _is_within(cwd, folders)}
+    rows = sessions.select("trace_id", "linked_trace_id", "folders").rows() if folders else []
+    excluded = {
+        trace
+        for trace, _, cwds in rows
+        if cwds is not None and any(_is_within(cwd, folders) for cwd in cwds.split("\0"))
+    }
     while children := {trace for trace, parent, _ in rows if parent in excluded} - excluded:
         excluded |= children
     return sessions["trace_id"].is_in(list(excluded))
 
 
-def _is_within(cwd: str | None, folders: list[str]) -> bool:
-    """A bundle's sessions have no folder. One whose folder is lost ("") might be any."""
+def _is_within(cwd: str, folders: list[str]) -> bool:
+    """A folder that is not known might be any."""
 
     def plain(path: str) -> str:  # Windows and macOS do not tell capitals apart
         return path.replace("\\", "/").rstrip("/").casefold() + "/"
 
-    return cwd is not None and any(
+    return any(
         not cwd or plain(cwd).startswith(folder) or fnmatchcase(plain(cwd), f"{folder}*")
         for folder in map(plain, folders)
     )

@@ -1,6 +1,5 @@
 """Decides what to do with each span, from the ledger and from what the backend says it has."""
 
-from collections.abc import Mapping
 from enum import StrEnum
 
 import polars as pl
@@ -9,12 +8,10 @@ from replay import spans as table
 from replay.agents import AGENTS
 from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
-from replay.deliver.readback import Reading
 from replay.trace import ids
 from replay.trace.lookup import looked_up
 
 col = pl.col
-_STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
 _PROMPT = ["trace_id", "prompt_index"]
 _SHARES_LIVE_IDS = col("agent").is_in([a.name for a in AGENTS.values() if a.shares_live_trace_ids])
 
@@ -61,7 +58,7 @@ def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
 
 
 def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -> pl.DataFrame:
-    """Adds `fate`, `changed` and `blind`, and gives a root the start it was first sent with."""
+    """Adds `fate` and some flags, and gives a root the start that it was first sent with."""
     delivered = history.filter(is_delivered)
     sent = delivered.group_by("span_id").agg(covered=pl.max("covers"), was=pl.last("digest"))
     roots = history.filter(col("covers").is_not_null())
@@ -87,20 +84,12 @@ def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -
             changed=was_sent & ~table.is_root & (col("was") != col("digest")),
             again=was_sent | _among("span_id", history.filter(_in_state(State.GAP))),
             blind=~was_sent & _among("span_id", history.filter(_in_state(State.BLIND_RETRY))),
+            doubted=_among("span_id", history.filter(_in_state(State.RETRY, State.BLIND_RETRY))),
             start=start,
             end=pl.max_horizontal(start, "end"),
         )
         .drop("covered", "was", "first_start")
     )
-
-
-def stored_spans(readings: Mapping[str, Reading]) -> pl.DataFrame:
-    rows = [
-        (trace, span_id, *span)
-        for trace, reading in readings.items()
-        for span_id, span in (reading or {}).items()
-    ]
-    return pl.DataFrame(rows, _STORED, orient="row")
 
 
 def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
@@ -137,18 +126,28 @@ def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) 
     return spans.filter(is_fate(Fate.SEND)).join(during, on=_PROMPT, how="semi")
 
 
+def with_live_extension(spans: pl.DataFrame, stays: list[Stay]) -> pl.DataFrame:
+    """Marks the prompts of this machine that began while it was there. A bundle keeps the mark."""
+    if not stays:
+        return spans
+    installed = pl.any_horizontal(
+        (col("agent") == stay.agent)
+        & (col("cwd") == stay.project if stay.project else col("cwd").is_not_null())
+        & col("start").is_between(stay.since, stay.until or 2**62)
+        for stay in stays
+    )
+    marked = pl.when((col("kind") == "prompt") & installed).then(True)
+    return spans.with_columns(live_extension=pl.coalesce("live_extension", marked))
+
+
 def with_presumed_live(spans: pl.DataFrame, stays: list[Stay], read: list[str]) -> pl.DataFrame:
     """Where reading cannot tell, hold back the prompts that began while the extension was there."""
-    if stays:
-        installed = pl.any_horizontal(
-            (col("agent") == stay.agent)
-            & (col("cwd") == stay.project if stay.project else col("cwd").is_not_null())
-            & col("start").is_between(stay.since, stay.until or 2**62)
-            for stay in stays
-        )
+    spans = with_live_extension(spans, stays)
+    if spans["live_extension"].any():
         told = _SHARES_LIVE_IDS & col("trace_id").is_in(read)
-        began = ((col("kind") == "prompt") & installed & ~told).any().over(_PROMPT)
-        spans = _turned_live(spans, began)
+        spans = _turned_live(
+            spans, (col("live_extension").fill_null(False) & ~told).any().over(_PROMPT)
+        )
     if spans.select(is_fate(Fate.LIVE).any()).item():
         nothing_below = (table.is_root | is_fate(Fate.LIVE) | is_fate(Fate.HELD)).all()
         spans = _turned_live(spans, nothing_below.over("trace_id"))

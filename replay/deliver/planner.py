@@ -6,15 +6,17 @@ from replay.deliver import plan
 from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.plan import Fate, is_fate
 from replay.deliver.readback import Reader, Reading
-from replay.deliver.upload import Progress
+from replay.deliver.scope import Scope
+
+_STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
 
 
 class Planner:
     """For one pass. Its batches share no span, so its own requests need not be looked up."""
 
-    def __init__(self, progress: Progress, reader: Reader | None, include_live: bool) -> None:
-        self._ledger, self._stays = progress.ledger, progress.stays
-        self._reader, self._include_live = reader, include_live
+    def __init__(self, scope: Scope, reader: Reader | None) -> None:
+        self._ledger, self._stays = scope.ledger, scope.stays
+        self._reader, self._include_live = reader, scope.terms.include_live
         self._up_to = self._ledger.last_request()
         #: What reading the latest batch gave.
         self.readings: dict[str, Reading] = {}
@@ -31,10 +33,10 @@ class Planner:
         stored = self._read(planned, is_fate(Fate.SEND))
         return self._with_findings(spans, planned, history, stored)
 
-    def for_resend(self, spans: pl.DataFrame) -> pl.DataFrame:
-        """Everything final is due, but what was traced live."""
+    def for_resend(self, spans: pl.DataFrame, up_to: int) -> pl.DataFrame:
+        """What went out up to that request is due again."""
         spans, history = self._with_history(spans)
-        history = plan.forgetting(history, pl.lit(True))
+        history = plan.forgetting(history, pl.col("request") <= up_to)
         planned = self._fates(spans, history)
         stored = self._read(planned, is_fate(Fate.SEND))
         return self._with_findings(spans, planned, history, stored, adopt=False)
@@ -65,7 +67,12 @@ class Planner:
                 pl.len(), read=wanted.any()
             )
             self.readings = self._reader.read(dict(traces.filter("read").drop("read").iter_rows()))
-        return plan.stored_spans(self.readings)
+        stored = [
+            (trace, span_id, *span)
+            for trace, reading in self.readings.items()
+            for span_id, span in (reading or {}).items()
+        ]
+        return pl.DataFrame(stored, _STORED, orient="row")
 
     def _with_findings(
         self,
@@ -85,9 +92,10 @@ class Planner:
             self._ledger.replace(
                 None, [(state, part) for state, f in found for part in f.partition_by("trace_id")]
             )
-            history = pl.concat(
-                [history, *(f.with_columns(state=pl.lit(s.value)) for s, f in found)]
-            )
+            entered = [entries.with_columns(state=pl.lit(state.value)) for state, entries in found]
+            history = pl.concat([history, *entered], how="diagonal")
             planned = self._fates(spans, history)
+        if self._stays is None:
+            return planned
         read = [trace for trace, reading in self.readings.items() if reading is not None]
         return plan.with_presumed_live(planned, self._stays, read)

@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -12,16 +12,17 @@ from urllib.parse import urlsplit
 import msgspec
 import tenacity
 
+from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.deliver.http import BACKOFF, CONNECTIONS, Client, Failure, Response, latest_result
 from replay.deliver.ledger import Ledger
 from replay.deliver.replies import complaint
+from replay.deliver.waiting import down_to
 from replay.errors import TryLater
 from replay.watcher import Watcher
 
 #: The backend acknowledges spans before it stores them.
 STORING_SECONDS = 15
-MAX_READABLE_SPANS = 1000
-RETRY_SECONDS = 20
+PATIENCE_SECONDS = 20
 MAX_FAILURES_IN_A_ROW = 4
 REST_SECONDS = 60
 
@@ -52,7 +53,7 @@ class Reader:
     def __init__(self, client: Client, ledger: Ledger, retry_for: float, watcher: Watcher) -> None:
         self._client, self._ledger, self._watcher = client, ledger, watcher
         self._retry_for = retry_for
-        self._patience = min(retry_for, RETRY_SECONDS)
+        self._patience = min(retry_for, PATIENCE_SECONDS)
         #: Why the latest failed read failed.
         self.failure: str | None = None
         self.keys_refused = False
@@ -67,14 +68,18 @@ class Reader:
 
     def read(self, sizes: Mapping[str, int]) -> dict[str, Reading]:
         """`sizes` has the traces to read, each with the most spans that it may have."""
-        pool = ThreadPoolExecutor(CONNECTIONS)
-        try:
-            return dict(zip(sizes, pool.map(self._read, sizes, sizes.values()), strict=True))
-        except BaseException:
-            self._abandoned.set()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
+        readings: dict[str, Future[Reading]] = {}
+        running: set[Future[Reading]] = set()
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            try:
+                for trace, size in sizes.items():
+                    readings[trace] = pool.submit(self._read, trace, size)
+                    running = down_to(CONNECTIONS - 1, running | {readings[trace]})
+                down_to(0, running)
+            except BaseException:
+                self._abandoned.set()
+                raise
+        return {trace: reading.result() for trace, reading in readings.items()}
 
     def trusted(self, readings: dict[str, Reading]) -> dict[str, Reading]:
         """A missing trace and a failing backend get one answer. A stored trace tells them apart."""

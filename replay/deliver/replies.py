@@ -1,6 +1,7 @@
 """What a backend's reply says about the spans that were sent."""
 
 import json
+import re
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,6 +12,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from replay.deliver.destination import JSON, PROTOBUF
 from replay.deliver.http import Failure, Response
+
+_ABOUT_THE_PROJECT = re.compile(
+    r"project[_ ](name|lookup)|(resolv|creat)\w* project", re.IGNORECASE
+)
 
 
 class Outcome(Enum):
@@ -57,7 +62,7 @@ def judge(reply: Response | Failure, is_future_agi: bool) -> Verdict:
         return Verdict(Outcome.BUSY, said, reply.retry_after)
     if status == 413:
         return Verdict(Outcome.TOO_LARGE, said)
-    if status in (400, 422) and "project" not in said.lower():
+    if status in (400, 422) and not _ABOUT_THE_PROJECT.search(said):
         return Verdict(Outcome.REFUSED, said)
     if status >= 500 and status != 501:
         return Verdict(Outcome.DOUBT, said)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay.deliver.destination import Destination
-from replay.deliver.ledger import Ledger, State
+from replay.deliver.credentials import check_credentials
+from replay.deliver.destination import MAX_READABLE_SPANS, Destination
+from replay.deliver.ledger import Ledger
+from replay.deliver.link import Link
 from replay.deliver.outgoing import outgoing
 from replay.deliver.plan import Fate, is_fate
 from replay.deliver.planner import Planner
-from replay.deliver.readback import MAX_READABLE_SPANS
-from replay.deliver.run import Run
-from replay.deliver.settle import settle_credentials
-from replay.deliver.upload import Progress, Terms, exclusive
+from replay.deliver.scope import Scope
+from replay.deliver.terms import Terms
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import Job
 from replay.store.store import Intake
@@ -55,42 +55,40 @@ def require_readable(destination: Destination) -> None:
 
 
 def verify(job: Job, destination: Destination, terms: Terms, repair: bool) -> Verification:
-    with closing(Ledger(destination.ledger_file(job.store.config))) as ledger, exclusive(ledger):
-        run = Run(job, destination, Progress(job, destination, ledger, terms), terms)
-        with closing(run.client):
-            return _Check(run).result(repair)
+    with closing(Ledger(destination.ledger_file(job.store.config))) as ledger, ledger.exclusive():
+        scope = Scope(job, destination, ledger, terms)
+        with closing(Link(scope)) as link:
+            return _Check(scope, link).result(repair)
 
 
 class _Check:
-    def __init__(self, run: Run) -> None:
-        assert run.reader
-        self.run, self.reader = run, run.reader
+    def __init__(self, scope: Scope, link: Link) -> None:
+        assert link.reader
+        self.scope, self.link, self.reader = scope, link, link.reader
         self.counts: Counter[str] = Counter()
         self.gaps: list[Gap] = []
 
     def result(self, repair: bool) -> Verification:
-        run, counts, error = self.run, self.counts, None
-        settle_credentials(
-            run.ledger, run.destination, self.reader, run.terms.same_account, run.watcher
-        )
-        self.reader.wait_for_storing(max((r.at for r in run.ledger.requests(*State)), default=0))
+        scope, link, counts, error = self.scope, self.link, self.counts, None
+        check_credentials(scope, link, may_send=False)
+        self.reader.wait_for_storing(scope.ledger.last_sent())
         missing = self._missing_spans()
         try:
             if repair:
-                run.send(missing)
+                link.send(missing)
             for _ in missing:  # all of them, or those that sending never reached
                 pass
         except ReplayError as stopped:
             error = stopped
-        repaired = sum(courier.done.total() - courier.rejected for courier in run.couriers)
-        problems = [problem for courier in run.couriers for problem in courier.problems]
+        repaired = sum(courier.done.total() for courier in link.couriers) - link.rejected
+        problems = link.problems
         if not error and counts["unreadable"]:
             kind = ReplayError if self.reader.keys_refused else TryLater
             error = kind(f"{counts['unreadable']} traces could not be read: {self.reader.failure}")
-        intake = run.job.store.intake
+        intake = scope.job.store.intake
         failed = counts["missing"] > repaired or bool(intake.problems)
         return Verification(
-            destination=repr(run.destination),
+            destination=repr(scope.destination),
             intake=intake,
             sessions=counts["sessions"],
             stored=counts["stored"],
@@ -106,9 +104,8 @@ class _Check:
         )
 
     def _missing_spans(self) -> Iterator[pl.DataFrame]:
-        run = self.run
-        planner = Planner(run.progress, self.reader, run.terms.include_live)
-        for batch in outgoing(run.job, run.job.families(), run.horizon, "Verifying"):
+        job, planner = self.scope.job, Planner(self.scope, self.reader)
+        for batch in outgoing(job, job.families(), self.scope.terms.settle, "Verifying"):
             spans = planner.for_verify(batch.spans)
             unread = pl.col("trace_id").is_in(planner.unread)
             expected = is_fate(Fate.SEND) | is_fate(Fate.THERE)

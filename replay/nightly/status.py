@@ -58,6 +58,7 @@ def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[
         },
         "destination": repr(destination),
         "pending_spans": account.sent if account else 0,
+        "excluded_sessions": account.excluded_sessions if account else 0,
         "held_back": account.held_back if account else 0,
         "traced_live": account.traced_live if account else 0,
         "last_run": last,
@@ -95,7 +96,10 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
 
 def _setup_problems(config: Config, destination: Destination) -> Iterator[Problem]:
     if destination.missing:
-        yield f"Not set: {', '.join(destination.missing)}", "Set them to upload. Reports need none"
+        yield (
+            f"Not set: {', '.join(destination.missing)}",
+            "Needed to upload only. Or add --to otlp",
+        )
     omp_sends_to = config.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or config.get(
         "OTEL_EXPORTER_OTLP_ENDPOINT"
     )
@@ -105,7 +109,7 @@ def _setup_problems(config: Config, destination: Destination) -> Iterator[Proble
         # With --to otlp the variable is ours, and says nothing unless omp is here to read it too.
         if exports and same and (destination.is_future_agi or "omp" in agents_found(config)):
             yield (
-                "omp's built-in OpenTelemetry export points at the same backend, and doubles it",
+                "omp's built-in OpenTelemetry export would send to the same backend in this shell",
                 "Start omp with OTEL_SDK_DISABLED=true, or upload with --agent pi",
             )
 

@@ -6,14 +6,11 @@ from datetime import date, timedelta
 import jinja2
 
 from replay import __version__
-from replay.job import Job
 from replay.render import charts, reports, text, waterfall
 from replay.render.text import Row
-from replay.rollup.filters import Filters
-from replay.rollup.health import health
-from replay.rollup.prices import Prices
+from replay.rollup.fields import periods_of
+from replay.rollup.reporter import Reporter
 from replay.rollup.tree import trees
-from replay.rollup.usage import Usage, usage
 
 MAX_TABLE_ROWS = 200
 WATERFALLS = 5
@@ -27,11 +24,9 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def page(job: Job, by: tuple[str, ...], where: Filters, prices: Prices | None) -> str:
-    def grouped(*keys: str) -> Usage:
-        return usage(job, keys, where, prices)
-
-    days, failures = grouped("day", "model"), health(job, where)
+def page(reporter: Reporter, by: tuple[str, ...]) -> str:
+    job, grouped = reporter.job, reporter.usage
+    days, failures = grouped("day", "model"), reporter.health()
     tables = [grouped(*keys) for keys in dict.fromkeys([("model",), ("project",), by])]
     users = grouped("user")
     if any(row["user"] for row in users.rows) and by != ("user",):
@@ -65,15 +60,10 @@ def _charts(rows: list[Row]) -> list[charts.Chart]:
     first, last = (date.fromisoformat(rows[end]["day"]) for end in (0, -1))
     days = [first + timedelta(offset) for offset in range((last - first).days + 1)]
     unit = "day" if len(days) <= 92 else "week" if len(days) <= 730 else "month"
-
-    def period(day: date) -> str:
-        monday = day - timedelta(day.weekday())
-        return {"day": str(day), "week": str(monday), "month": str(day)[:7]}[unit]
-
-    periods = list(dict.fromkeys(map(period, days)))
+    periods = list(dict.fromkeys(periods_of(day)[unit] for day in days))
     rows = [
         row
-        | {"period": period(date.fromisoformat(row["day"]))}
+        | {"period": periods_of(date.fromisoformat(row["day"]))[unit]}
         | {"cost": row["cost"] + row.get("estimated_cost", 0)}
         for row in rows
     ]

@@ -34,20 +34,21 @@ def display_rows(rows: list[Row]) -> list[Row]:
     ]
 
 
-def usage_columns(by: tuple[str, ...]) -> list[Column]:
+def usage_columns(usage: Usage) -> list[Column]:
+    by = usage.by
     columns = [Column(key.title(), key) for key in by]
     if "session" not in by:
         columns += [Column("Sessions", "sessions", whole, 5)]
     columns += [Column("Calls", "calls", whole, 2)]
-    if "tool" in by:
+    if "tool" in by or usage.total["tool_calls"] > 0 == usage.total["model_calls"]:
         columns += [Column("Tool runs", "tool_calls", whole)]
     if "user" in by:
         return [
             *columns,
-            Column("Error rate", "error_rate", percent),
+            Column("Error rate", "error_rate", percent, 1),
             Column("Tokens", "total_tokens", short),
             Column("Cost", "cost", money, 0, cost_cell),
-            Column("Last active", "last_activity", lambda at: at[:16].replace("T", " ")),
+            Column("Last active", "last_activity", lambda at: at[:16].replace("T", " "), 1),
         ]
     return [
         *columns,
@@ -68,7 +69,7 @@ def usage_notes(usage: Usage) -> list[str]:
             f"~ includes {estimate}, an estimate for {estimated:,} tokens with no recorded cost."
         ]
     if unpriced := total["unpriced_tokens"] - estimated:
-        notes += [f"+ leaves out {unpriced:,} unpriced tokens. --prices FILE estimates them."]
+        notes += [f"Costs leave out {unpriced:,} unpriced tokens. --prices FILE estimates them."]
     if unmetered := total["unmetered_calls"]:
         notes += [f"Unmetered: {plural(unmetered, 'compaction')}, billed with no usage record."]
     return notes
@@ -76,7 +77,7 @@ def usage_notes(usage: Usage) -> list[str]:
 
 def usage_table(usage: Usage, width: int | None) -> str:
     *rows, total = display_rows([*usage.rows, usage.total | dict.fromkeys(usage.by[:1], "Total")])
-    body = text.table(usage_columns(usage.by), rows, total, width)
+    body = text.table(usage_columns(usage), rows, total, width)
     return "\n".join([body, "", *usage_notes(usage)])
 
 

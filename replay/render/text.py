@@ -109,10 +109,11 @@ def table(columns: Sequence[Column], rows: list[Row], total: Row | None, width: 
         while excess() > 0 and (wide := [c for c in widths if c.is_name and widths[c] > to]):
             widths[max(wide, key=widths.__getitem__)] -= 1
 
-    narrow_names(36)
+    narrow_names(36 if sum(column.is_name for column in columns) == 1 else 19)
     for column in sorted(columns, key=lambda column: -column.spare):
         if excess() > 0 and column.spare:
             del widths[column]
+    widths = {column: max(map(width_of, cells[column])) for column in widths}
     narrow_names(NARROWEST_NAME)
     lines = [
         GAP.join(fitted(cells[c][index], size, c.is_name) for c, size in widths.items()).rstrip()

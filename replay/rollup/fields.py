@@ -1,8 +1,11 @@
 """The names in a usage report."""
 
+from datetime import date, timedelta
+
+from replay.tokens import TOKENS
+
 PERIODS = ("day", "week", "month")
 KEYS = (*PERIODS, "session", "project", "model", "provider", "agent", "tool", "purpose", "user")
-TOKENS = ("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 COUNTS = (
     "prompts",
     "model_calls",
@@ -22,3 +25,8 @@ DIMENSIONS = (
     *("quarter", "model", "provider", "purpose", "tool", "priced"),
 )
 MEASURES = (*COUNTS, *TOKENS, "picodollars", "last_activity")
+
+
+def periods_of(day: date) -> dict[str, str]:
+    """A week is named by its Monday."""
+    return {"day": str(day), "week": str(day - timedelta(day.weekday())), "month": str(day)[:7]}

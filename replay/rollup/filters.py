@@ -1,5 +1,6 @@
 """Turns the names that a user typed into the exact values to keep."""
 
+import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -28,4 +29,6 @@ def _matches(key: str, value: str, name: str) -> bool:
     if key == "session":
         return value.startswith(name)
     folder = value.replace("\\", "/").rpartition("/")[2] if key == "project" else value
-    return name in (value, folder) or fnmatchcase(value, name)
+    if key == "project" and name.startswith((".", "~")):
+        name = os.path.abspath(os.path.expanduser(name))
+    return name.rstrip("/") in (value, folder) or fnmatchcase(value, name)

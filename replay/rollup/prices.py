@@ -6,7 +6,7 @@ from typing import Any
 
 from replay.errors import UsageError, cause
 
-#: In the order of `fields.TOKENS`. A missing cache rate is the input rate.
+#: In the order of `TOKENS`. A missing cache rate is the input rate.
 _RATES = (
     "input_cost_per_token",
     "cache_read_input_token_cost",

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from replay.errors import UsageError
 from replay.job import Job
 from replay.rollup.cache import cached_facts
-from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, TOKENS
+from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, periods_of
 from replay.rollup.filters import Filters
 from replay.rollup.prices import Prices
 from replay.selection import Selection, midnight
+from replay.tokens import TOKENS
 
 if TYPE_CHECKING:
     import polars as pl
@@ -117,8 +118,7 @@ def _join_days(db: sqlite3.Connection, selection: Selection) -> str:
     )
     days, opens = [], 0
     while day <= last:
-        monday = day - timedelta(day.weekday())
-        labels = day.isoformat(), monday.isoformat(), day.isoformat()[:7]
+        labels = periods_of(day).values()
         day += timedelta(1)
         closes = midnight(day, selection.zone) // QUARTER_MS
         days.append((opens, closes, *labels))

@@ -10,6 +10,8 @@ from typing import IO
 
 import msgspec
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from replay import spans as table
 from replay.agents import AGENTS
@@ -20,6 +22,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 PART_SPANS = 25_000
 MAX_MEMBER_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 16 << 20
 
 
 class Part(msgspec.Struct):
@@ -89,7 +92,7 @@ class Bundle:
         try:
             self._archive = zipfile.ZipFile(file)
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
-            raise _damaged("it is not a whole zip file") from None
+            raise Unreadable("a damaged bundle, or none: it is not a whole zip file") from None
         members = {name for name in self._archive.namelist() if not name.endswith("/")}
         has_spans = any(name.startswith("spans/") for name in members)
         if not has_spans and (
@@ -120,8 +123,10 @@ class Bundle:
         if hashlib.sha256(data).hexdigest() != part.sha256:
             raise _damaged(f"{part.name} does not match its checksum")
         try:
+            if _inflated_size(data) > MAX_MEMBER_BYTES:
+                raise _damaged(f"{part.name} inflates to over {MAX_MEMBER_BYTES >> 20:,} MiB")
             spans = pl.scan_parquet(data).head(PART_SPANS + 1).collect()
-        except pl.exceptions.PolarsError:
+        except (pl.exceptions.PolarsError, pa.ArrowException, OSError):
             raise _damaged(f"{part.name} is not Parquet") from None
         fits = spans.schema == table.SCHEMA and 0 < spans.height == part.spans <= PART_SPANS
         if not (fits and spans.select(_well_formed.all(ignore_nulls=False)).item()):
@@ -129,14 +134,20 @@ class Bundle:
         return spans
 
     def _read(self, name: str) -> bytes:
+        limit = MAX_MANIFEST_BYTES if name == MANIFEST else MAX_MEMBER_BYTES
         try:
-            if self._archive.getinfo(name).file_size > MAX_MEMBER_BYTES:
-                raise _damaged(f"{name} is larger than {MAX_MEMBER_BYTES >> 30} GiB")
+            if self._archive.getinfo(name).file_size > limit:
+                raise _damaged(f"{name} inflates to over {limit >> 20:,} MiB")
             return self._archive.read(name)
         except KeyError:
             raise _damaged(f"{name} is missing") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
             raise _damaged(f"{name} does not match its checksum") from None
+
+
+def _inflated_size(parquet: bytes) -> int:
+    metadata = pq.read_metadata(pa.BufferReader(parquet))
+    return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
 
 
 def _hex(name: str, digits: int) -> pl.Expr:

@@ -59,14 +59,20 @@ class Listing:
             if (real := os.path.realpath(folder)) in self._visited:
                 continue
             self._visited.add(real)
-            try:
-                with os.scandir(folder) as children:
-                    for child in children:
-                        if child.is_dir():
-                            folders.append(child.path)
-                        elif self._wanted(child.name) and child.is_file():
-                            self._add(child.path)
-                        elif child.name.endswith(_OURS) and child.is_symlink():
-                            self.problems.append(f"{child.path}: a link to nothing")
-            except OSError as error:
-                self.problems.append(f"{error.filename or folder}: {cause(error)}")
+            for child in self._children(folder):
+                try:
+                    if child.is_dir():
+                        folders.append(child.path)
+                    elif self._wanted(child.name) and child.is_file():
+                        self._add(child.path)
+                    elif child.name.endswith(_OURS) and child.is_symlink():
+                        self.problems.append(f"{child.path}: a link to nothing")
+                except OSError as error:
+                    self.problems.append(f"{child.path}: {cause(error)}")
+
+    def _children(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(folder))
+        except OSError as error:
+            self.problems.append(f"{folder}: {cause(error)}")
+            return []

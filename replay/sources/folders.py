@@ -1,6 +1,7 @@
 """Where the agents keep their files."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def usual_folders(config: Config) -> list[Path]:
     """All that is searched when no PATH is given, whether it exists or not."""
     pi, omp = agent_folders(config, "pi"), agent_folders(config, "omp")
     xdg = (config.path("XDG_DATA_HOME") or config.user_home / ".local/share") / "omp"
-    if xdg.exists():
+    if os.path.exists(xdg):
         omp += [xdg, *sorted(xdg.glob("profiles/*"))]
     folders = [folder / "sessions" for folder in pi + omp]
     folders += [folder / "archive/sessions" for folder in omp]

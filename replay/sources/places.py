@@ -1,11 +1,14 @@
 """What a session file's path says: which session it holds, and whose subagent that is."""
 
+import os
 import re
+from contextlib import suppress
+from datetime import datetime
 from typing import NamedTuple
 
 from replay.identity import UUID, session_key
 
-_STAMPED = re.compile(r"\d{4}-\d\d-\d\dT[\d-]+Z_(.+)")
+_STAMPED = re.compile(r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-\d{3}Z)_(?P<id>.+)")
 _EXTENSION = re.compile(r"\.jsonl(\.gz)?$", re.IGNORECASE)
 
 
@@ -35,6 +38,13 @@ def place_of(reference: str) -> Place:
         return Place(reference)
     for depth in reversed(range(len(folders))):
         host = _STAMPED.fullmatch(folders[depth])
-        if host and (UUID.fullmatch(host[1]) or not _STAMPED.fullmatch(stem)):
-            return Place(host[1], (*folders[depth + 1 :], stem))
+        if host and (UUID.fullmatch(host["id"]) or not _STAMPED.fullmatch(stem)):
+            return Place(host["id"], (*folders[depth + 1 :], stem))
     return Place(stem.split("_", 1)[-1])
+
+
+def time_in_name(path: str) -> datetime | None:
+    stamped = _STAMPED.search(os.path.basename(path))
+    with suppress(ValueError):
+        return stamped and datetime.strptime(stamped["time"], "%Y-%m-%dT%H-%M-%S-%f%z")
+    return None

@@ -8,7 +8,7 @@ from replay.errors import Unreadable
 from replay.identity import UUID
 from replay.sources.entries import Entry, Marker, milliseconds
 from replay.sources.jsonl import Parser
-from replay.sources.places import place_of
+from replay.sources.places import place_of, time_in_name
 from replay.sources.transcript import Keep, Transcript
 
 NEWEST_FORMAT = 3
@@ -72,7 +72,7 @@ class _Reader:
             place = place_of(self.path)
             if place.below or not UUID.fullmatch(place.session_id):
                 raise Unreadable("it has session entries, but no readable session header")
-            self._add_transcript(Entry(id=place.session_id))
+            self._add_transcript(Entry(id=place.session_id, timestamp=time_in_name(self.path)))
 
     def _add_transcript(self, header: Entry) -> None:
         self.found.append(Transcript(header, self.path, self.keep))

@@ -38,12 +38,14 @@ class Catalog:
         """0 until `create` has finished."""
         return int(self.db.execute("PRAGMA user_version").fetchone()[0])
 
-    def create(self) -> None:
-        """Make the tables, and take in the parts that an earlier catalog left."""
+    def create(self, adopt: bool) -> None:
+        """Make the tables, and perhaps take in the parts that an earlier catalog left."""
         self.db.executescript(_TABLES)
         with self.db:
             self.db.executescript("DELETE FROM state; INSERT INTO state VALUES (TRUE)")
-            for file in sorted(self.folder.glob("*.parquet"), key=os.path.getmtime):
+            for file in sorted(
+                self.folder.glob("*.parquet") if adopt else [], key=os.path.getmtime
+            ):
                 from replay.store.parts import copies_in
 
                 try:

@@ -1,41 +1,42 @@
 """A worker's task: some files in, Parquet parts out."""
 
 import codecs
-import gzip
 import hashlib
 import io
 import os
-import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
 from replay.errors import Unreadable, cause
 from replay.identity import call_tie, trace_id
 from replay.sources import raw_events
-from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url
+from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url, size_of
+from replay.sources.inflating import Inflating
 from replay.sources.recording import read_recording
 from replay.sources.session_file import read_session_file
 from replay.sources.transcript import Keep, Transcript
 from replay.store.content import ContentPolicy
 from replay.store.parts import EventRows, pack
-from replay.store.records import Copy, Outcome, Part, storable
+from replay.store.records import Copy, FileResult, Part, storable
 
 
-def ingest(policy: ContentPolicy, files: list[tuple[str, str]]) -> tuple[list[Outcome], list[Part]]:
+def ingest(
+    policy: ContentPolicy, files: list[tuple[str, str]]
+) -> tuple[list[FileResult], list[Part]]:
     """`files` are paths with their stamps."""
-    outcomes, parts, copies, rows = [], [], [], EventRows()
+    results, parts, copies, rows = [], [], [], EventRows()
     for path, stamp in files:
-        reading = _Reading(path, stamp, policy)
-        outcomes.append(reading.read())
-        parts += reading.bundle_parts
-        for transcript in reading.transcripts:
-            copies.append(copy := reading.describe(transcript))
+        reader = _FileReader(path, stamp, policy)
+        results.append(reader.read())
+        parts += reader.bundle_parts
+        for transcript in reader.transcripts:
+            copies.append(copy := reader.describe(transcript))
             rows.add(copy.id, transcript.events())
-    return outcomes, [*parts, pack(rows.table(), copies)] if copies else parts
+    return results, [*parts, pack(rows.table(), copies)] if copies else parts
 
 
 def open_source(path: str) -> AbstractContextManager[IO[bytes]]:
@@ -46,7 +47,7 @@ def open_source(path: str) -> AbstractContextManager[IO[bytes]]:
     return open(path, "rb")
 
 
-class _Reading:
+class _FileReader:
     def __init__(self, path: str, stamp: str, policy: ContentPolicy) -> None:
         self.path, self.stamp, self.policy = path, stamp, policy
         self.name = storable(path)
@@ -60,17 +61,17 @@ class _Reading:
     def keep(self) -> Keep:
         return self.policy.gate if self.policy.allows(self.form) else None
 
-    def read(self) -> Outcome:
+    def read(self) -> FileResult:
         problem = None
         try:
             with open_source(self.path) as file:
                 self._read_any(file)
         except FileNotFoundError:
             self._read_if_just_sealed()
-        except (Unreadable, OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        except (Unreadable, OSError, pa.ArrowException) as error:
             problem = cause(error)
         found = bool(self.transcripts or self.bundle_parts)
-        return Outcome(
+        return FileResult(
             self.name,
             self.stamp,
             self.form if found else None,
@@ -83,7 +84,7 @@ class _Reading:
         """Files are told by their first bytes, and by their names only where those are lost."""
         head, name = file.read(4096), self.path.lower()
         file.seek(0)
-        if head.startswith(b"PK") or name.endswith((".zip", ".bundle", ".replay")):
+        if head.startswith(b"PK\x03\x04") or name.endswith(".zip") or b"spans/00000" in head[:64]:
             self.form = "bundle"
             self.bundle_parts = list(self._read_bundle(file))
         elif head.startswith(b"PAR1") or name.endswith(".parquet"):
@@ -96,10 +97,14 @@ class _Reading:
         elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and ".jsonl" in name:
             raise Unreadable("it is UTF-16 text. Save it as UTF-8")
         elif ".jsonl" in name or SESSION_HEADER.search(head):
-            lines = io.BufferedReader(file) if isinstance(file, pa.NativeFile) else file
-            if head.startswith(b"\x1f\x8b"):
-                lines = gzip.open(lines)  # type: ignore[assignment]  # noqa: SIM115
-            read_session_file(lines, self.name, self.keep, self.transcripts, self.torn)
+            self._read_session(file, is_gzip=head.startswith(b"\x1f\x8b"))
+
+    def _read_session(self, file: Any, is_gzip: bool) -> None:
+        raw = Inflating(file, size_of(self.stamp)) if is_gzip else file
+        lines = raw if isinstance(raw, io.BufferedReader) else io.BufferedReader(raw)
+        read_session_file(lines, self.name, self.keep, self.transcripts, self.torn)
+        if is_gzip:
+            raw.check()
 
     def _read_if_just_sealed(self) -> None:
         """A file that has gone since it was listed is no fault, but a journal lives on."""

@@ -31,7 +31,7 @@ class Part(NamedTuple):
     copies: list[Copy]
 
 
-class Outcome(NamedTuple):
+class FileResult(NamedTuple):
     """What came of reading one file. `form` is None for a file that holds no session."""
 
     path: str

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from replay.sources.discovery import JOURNAL_SUFFIX, size_of
 from replay.store.catalog import Catalog
 from replay.store.content import ContentPolicy
-from replay.store.records import Outcome, storable
+from replay.store.records import FileResult, storable
 from replay.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ def read_files(
     keep_sessions: bool,
     workers: "Workers",
     watcher: Watcher,
-) -> Iterator[Outcome]:
+) -> Iterator[FileResult]:
     """Each chunk is committed as it comes, so an interrupted run keeps what it has read."""
     from replay.store.ingest import ingest
 
     with watcher.stage("Reading", len(files)) as advance:
-        for outcomes, parts in workers.parse(partial(ingest, policy), list(_chunks(files))):
+        for results, parts in workers.parse(partial(ingest, policy), list(_chunks(files))):
             with catalog.db as db:
                 if keep_sessions:  # a session that another has overwritten stays, too
                     replaced = [
@@ -74,20 +74,18 @@ def read_files(
                     ]
                     db.executemany("DELETE FROM copies WHERE path = ? AND trace_id = ?", replaced)
                 else:
-                    db.executemany("DELETE FROM copies WHERE path = ?", [o[:1] for o in outcomes])
+                    db.executemany("DELETE FROM copies WHERE path = ?", [[r.path] for r in results])
                 for part in parts:
                     catalog.add_part(part)
-                db.executemany(
-                    "REPLACE INTO files VALUES (?, ?, ?, ?, ?)", map(_file_row, outcomes)
-                )
+                db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", map(_file_row, results))
                 catalog.mark_changed()
-            advance(len(outcomes))
-            yield from outcomes
+            advance(len(results))
+            yield from results
 
 
-def _file_row(outcome: Outcome) -> tuple[str | None, ...]:
+def _file_row(result: FileResult) -> tuple[str | None, ...]:
     """A file with a problem gets no stamp, so that each run tries it, and names it, again."""
-    path, stamp, form, gate, torn, problem = outcome
+    path, stamp, form, gate, torn, problem = result
     return path, None if problem else stamp, form, gate, json.dumps(torn) if torn else None
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from replay import disk
 from replay.config import Config
-from replay.errors import TryLater, UsageError
+from replay.errors import ReplayError, TryLater, UsageError, cause
 from replay.sources.discovery import JOURNAL_SUFFIX, Listing, is_url
 from replay.sources.folders import usual_folders
 from replay.store import refresh
@@ -23,8 +23,6 @@ from replay.store.records import storable
 from replay.watcher import Watcher
 
 if TYPE_CHECKING:
-    from filelock import ReadWriteLock
-
     from replay.store.batches import Batch
     from replay.workers import Workers
 
@@ -123,7 +121,6 @@ class Store:
     def batches(self, families: list[int], whole_spans: bool) -> Iterator["Batch"]:
         from replay.store.batches import batches
 
-        self._exits.enter_context(self._readers().read_lock())
         return batches(self._catalog, families, self.policy, whole_spans)
 
     def _list(self) -> Listing:
@@ -137,7 +134,12 @@ class Store:
     def _prepare_folder(self) -> None:
         if not self.is_usual and not self.folder.exists():
             _drop_old_path_stores(self.folder.parent)
-        os.utime(disk.private_folder(self.folder))
+        try:
+            os.utime(disk.private_folder(self.folder))
+        except OSError as error:
+            raise ReplayError(
+                f"REPLAY_HOME cannot be used: {error.filename}: {cause(error)}"
+            ) from None
 
     def _refresh(self, listing: Listing) -> Intake:
         self._catalog = catalog = Catalog(self.folder)
@@ -161,7 +163,7 @@ class Store:
     def _update(self, stamps: dict[str, str], problems: list[str]) -> int:
         catalog = self._catalog
         if not catalog.version:
-            catalog.create()
+            catalog.create(adopt=self.is_usual)
         changes = refresh.Changes(catalog, stamps, self.policy)
         if changes.suspect_parts:
             from replay.store.upkeep import drop_damaged
@@ -170,12 +172,12 @@ class Store:
             problems += lost if self.is_usual else []
             changes = refresh.Changes(catalog, stamps, self.policy)
         refresh.forget(catalog, changes.gone, self.is_usual)
-        for outcome in refresh.read_files(
+        for result in refresh.read_files(
             catalog, changes.to_read, self.policy, self.is_usual, self.workers, self.watcher
         ):
             import_module("polars")  # it is needed next, so load it while the workers read
-            if outcome.problem:
-                problems.append(f"{outcome.path}: {outcome.problem}")
+            if result.problem:
+                problems.append(f"{result.path}: {result.problem}")
 
         from replay.store import families, upkeep
 
@@ -183,7 +185,7 @@ class Store:
         with catalog.db as db:
             families.assign_families(db)
             db.execute("UPDATE state SET linked = TRUE")
-        upkeep.sweep(catalog, self._readers())
+        upkeep.sweep(catalog)
         return len(changes.to_read)
 
     def _recover_from(self, error: BaseException) -> bool:
@@ -204,13 +206,6 @@ class Store:
 
     def _writing(self) -> AbstractContextManager[None]:
         return disk.locked(self.folder / "write.lock", LOCK_SECONDS, "the store")
-
-    def _readers(self) -> "ReadWriteLock":
-        from filelock import ReadWriteLock
-
-        lock = ReadWriteLock(self.folder / "read.lock", is_singleton=False)
-        self._exits.callback(lock.close)
-        return lock
 
 
 def _resolved(path: str) -> str:

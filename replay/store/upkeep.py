@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from filelock import ReadWriteLock, Timeout
-
 from replay import disk
 from replay.store import parts
 from replay.store.catalog import Catalog, DamagedPart
@@ -59,7 +57,7 @@ def compact(catalog: Catalog) -> None:
                 group = []
 
 
-def sweep(catalog: Catalog, readers: ReadWriteLock) -> None:
+def sweep(catalog: Catalog) -> None:
     """Delete the files that nothing refers to, unless another run may still be reading them."""
     with catalog.db as db:
         db.execute("DELETE FROM parts WHERE name NOT IN (SELECT part FROM copies)")
@@ -67,7 +65,8 @@ def sweep(catalog: Catalog, readers: ReadWriteLock) -> None:
     files = [*catalog.folder.glob("*.parquet"), *catalog.folder.glob(".*.tmp")]
     if unused := [file for file in files if file.name not in used]:
         disk.sync_folder(catalog.folder)
-        catalog.db.execute("PRAGMA wal_checkpoint")
-        with suppress(Timeout), readers.write_lock(blocking=False):
+        # A checkpoint stops short of the log's end while any run holds an older snapshot.
+        busy, logged, written = catalog.db.execute("PRAGMA wal_checkpoint").fetchone()
+        if not busy and logged == written:
             for file in unused:
                 file.unlink()

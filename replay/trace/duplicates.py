@@ -37,7 +37,8 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     best_first = versions.sort(pl.exclude("index", "span_id"), descending=True, nulls_last=True)
     beaten = best_first.filter(~pl.col("span_id").is_first_distinct())["index"]
     spans = spans.with_columns(
-        pl.col("cwd", "user").min().over("trace_id"), session_start=pl.min("start").over("trace_id")
+        pl.col("cwd", "folders", "user").min().over("trace_id"),
+        session_start=pl.min("start").over("trace_id"),
     ).filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(beaten.implode()))
     first = is_first_of_its_call(spans, table.call_stamp, "session_start", "trace_id", "span_id")
     return spans.filter(first).drop("session_start")

@@ -14,7 +14,7 @@ from replay.trace.sessions import merged_sessions, ranked_copies
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
 _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SCHEMA.items()}
-_ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd")
+_ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
 #: What a reply's turn must not repeat.
 _CHAT_ALONE = (
     *(*table.TOKENS, *table.COSTS, "reasoning_tokens", "ttft_ms", "http_status", "api"),

@@ -31,6 +31,7 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
         facts.first(ignore_nulls=True),
         session_name=pl.col("text").first(ignore_nulls=True),
         workdir=pl.col("workdir").first(ignore_nulls=True),
+        folders=pl.col("cwd").unique().str.join("\0"),
         # An export has a new header, so the earliest is the true one.
         header=pl.col("stamp").min(),
         copies=pl.len(),
@@ -40,7 +41,7 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
     sessions = sessions.sort("header", "key", nulls_last=True).with_row_index("session")
     parents = sessions.select(parent_key="key", parent="session")
     return looked_up(sessions, parents, "parent_key").with_columns(
-        pl.col("subagent").fill_null(False), pl.col("cwd").fill_null("")
+        pl.col("subagent").fill_null(False), pl.col("cwd", "folders").fill_null("")
     )
 
 

@@ -6,6 +6,6 @@ from replay.cli import main
 from replay.deliver import pacing, readback
 
 if __name__ == "__main__":
-    readback.STORING_SECONDS = readback.RETRY_SECONDS = 0.6
+    readback.STORING_SECONDS = readback.PATIENCE_SECONDS = 0.6
     pacing.WINDOW_SECONDS = 0.25
     sys.exit(main())
