@@ -84,8 +84,10 @@ def batches(
     size = 0
     for family in families:
         group += members[family]
-        size += sum(m.rows * (CONTENT_WEIGHT if m.shows else 1) for m in members[family])
-        if size * (SPAN_WEIGHT if whole_spans else 1) >= BATCH_EVENTS or family == families[-1]:
+        for member in members[family]:
+            weight = SPAN_WEIGHT if whole_spans or member.is_bundle else 1
+            size += member.rows * weight * (CONTENT_WEIGHT if member.shows else 1)
+        if size >= BATCH_EVENTS or family == families[-1]:
             yield _loaded(catalog, group)
             group, size = [], 0
 

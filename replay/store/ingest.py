@@ -171,4 +171,5 @@ class _FileReader:
             ids = {copy.trace_id: copy.id for copy in copies}
             spans = spans.with_columns(copy=pl.col("trace_id").replace_strict(ids))
             spans = table.gated(spans, self.keep)
-            yield pack(spans.to_arrow(compat_level=pl.CompatLevel.oldest()), copies)
+            # Packed tighter, as all parts stay in memory until the bundle has proved sound.
+            yield pack(spans.to_arrow(compat_level=pl.CompatLevel.oldest()), copies, "zstd")

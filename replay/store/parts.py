@@ -18,7 +18,11 @@ _ARROW_TYPES: dict[object, pa.DataType] = {
     str: pa.string(),
     list[str]: pa.list_(pa.string()),
 }
-_FEW_VALUES = ["copy", "kind", "provider", "model", "api", "stop_reason", "tool", "suffix"]
+_FEW_VALUES = [
+    *("copy", "kind", "provider", "model", "api", "stop_reason", "tool", "suffix"),
+    # Those of a bundle's spans
+    *("trace_id", "session_id", "agent", "user", "prompt_index", "turn_index", "tool_count"),
+]
 _FORMAT_KEY, _COPIES_KEY = b"replay.store.format", b"replay.store.copies"
 
 
@@ -50,10 +54,15 @@ class EventRows:
         return pa.concat_tables(tables, promote_options="default")
 
 
-def pack(table: pa.Table, copies: list[Copy]) -> Part:
+def pack(table: pa.Table, copies: list[Copy], compression: str = "snappy") -> Part:
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
-        sink, table.schema, use_dictionary=_FEW_VALUES, write_statistics=False, store_schema=False
+        sink,
+        table.schema,
+        compression=compression,
+        use_dictionary=_FEW_VALUES,
+        write_statistics=False,
+        store_schema=False,
     ) as writer:
         writer.write_table(table)
         described = msgspec.json.encode(copies)
