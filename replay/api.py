@@ -103,7 +103,7 @@ def upload(
     from replay.deliver import upload as uploading
     from replay.deliver.destination import destination_of
 
-    target = destination_of(options.setdefault("config", Config()), to, destination)
+    target = destination_of(_config_in(options), to, destination)
     if not dry_run:
         target.require_complete()
     terms = Terms(settle, retry_for, include_live, same_account, resend, dry_run, list_fields)
@@ -125,7 +125,7 @@ def verify(
     from replay.deliver import verify as verifying
     from replay.deliver.destination import destination_of
 
-    target = destination_of(options.setdefault("config", Config()), name=destination)
+    target = destination_of(_config_in(options), name=destination)
     verifying.require_readable(target)
     terms = Terms(settle, retry_for, include_live, same_account)
     with start(paths, options) as job:
@@ -145,6 +145,12 @@ def export(
     check_output(os.fspath(output))
     with start(paths, options) as job:
         return exporting.export(job, os.fspath(output), otlp_json, settle)
+
+
+def _config_in(options: Options) -> Config:
+    """This process's own is read only if the caller gave none."""
+    options["config"] = options.get("config") or Config()
+    return options["config"]
 
 
 def _require_all_read(job: Job) -> None:

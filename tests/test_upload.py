@@ -154,3 +154,10 @@ def test_a_misspelt_keyword_sends_nothing(machine, backend):
     with pytest.raises(TypeError, match="dryrun"):
         machine.send(SAMPLES, dryrun=True)
     assert not backend.posts
+
+
+def test_a_given_config_is_the_only_one_read(machine, tmp_path, monkeypatch):
+    (tmp_path / "config.toml").write_text("not toml")
+    monkeypatch.setenv("REPLAY_HOME", str(tmp_path))
+    write_many(machine.sessions, 1)
+    assert machine.send().sent == 7

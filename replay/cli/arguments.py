@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from replay.agents import AGENTS
 from replay.cli.console import Console
+from replay.config import Config
 from replay.deliver.terms import BACKENDS, RETRY_SECONDS, SETTLE_MINUTES
 from replay.job import Options
 from replay.watcher import Watcher
@@ -74,8 +75,9 @@ def add_format(parser: ArgumentParser, *formats: str) -> None:
     )
 
 
-def options(arguments: Namespace) -> Options:
+def options(arguments: Namespace, config: Config | None = None) -> Options:
     return {
+        "config": config or Config(),
         "since": arguments.since,
         "until": arguments.until,
         "tz": arguments.tz,

@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
             resend=args.resend,
             include_live=args.include_live,
             same_account=args.same_account,
-            **arguments.options(args),
+            **arguments.options(args, config),
         )
     except ReplayError as error:
         if not dry_run:
