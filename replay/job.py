@@ -9,9 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
 
 from replay.config import Config
-from replay.selection import Selection
+from replay.selection import DAY_MS, Selection
 from replay.store.content import ContentPolicy
-from replay.store.store import Store
+from replay.store.store import Family, Store
 from replay.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -66,12 +66,12 @@ class Job(NamedTuple):
                 yield done, result
                 advance(len(done))
 
-    def families(self) -> list[int]:
-        return [family.id for family in self.store.families() if self.may_hold(family.last)]
+    def covered(self) -> list[Family]:
+        """A span may end after its family's last entry, so `--since` leaves a day to spare."""
+        return [f for f in self.store.families() if f.last + DAY_MS >= self.selection.start]
 
-    def may_hold(self, last_entry: int) -> bool:
-        """A span may end after its family's last entry, so this leaves a day to spare."""
-        return last_entry + 86_400_000 >= self.selection.start
+    def families(self) -> list[int]:
+        return [family.id for family in self.covered()]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from replay.agents import AGENTS
 from replay.errors import UsageError
 
+DAY_MS = 86_400_000
 END_OF_TIME = 2**62
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import polars as pl
 
+from replay.agents import AGENTS, Agent
 from replay.tokens import TOKENS as TOKENS
 
 COSTS = ("cost", "cost_input", "cost_output", "cost_cache_read", "cost_cache_write")
@@ -60,6 +61,10 @@ call_stamp = pl.when(pl.col("purpose").is_null()).then("start").otherwise("end")
 coverage = pl.sum_horizontal("prompt_count", "turn_count", "chat_count", "tool_count")
 #: Whole numbers add up to the same in any order, which fractions of a dollar do not.
 picodollars = (pl.col("cost") * 1e12).round()
+
+
+def agent_is(trait: Callable[[Agent], bool]) -> pl.Expr:
+    return pl.col("agent").is_in([agent.name for agent in AGENTS.values() if trait(agent)])
 
 
 def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFrame]:

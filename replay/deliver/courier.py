@@ -12,11 +12,12 @@ import tenacity
 
 from replay.deliver.http import BACKOFF, CONNECTIONS, Client, latest_result
 from replay.deliver.ledger import Ledger, State
-from replay.deliver.pacing import DAY_MS, WINDOW_SECONDS, Pacer
+from replay.deliver.pacing import WINDOW_SECONDS, Pacer
 from replay.deliver.parcels import Packer
 from replay.deliver.replies import Outcome, Verdict, judge
 from replay.deliver.waiting import down_to
 from replay.errors import ReplayError, TryLater
+from replay.selection import DAY_MS
 from replay.watcher import Watcher
 
 #: Past these, the fault is taken to be the backend's and not a request's.
@@ -91,12 +92,12 @@ class Courier:
         body, began = self._packer.body(parcel), time.monotonic()
         request = self._ledger.record(State.DOUBT, parcel)
         verdict = self._post(request, body)
-        outcome, reason = verdict.outcome, self._client.without_keys(verdict.reason)[:MAX_REASON]
+        outcome, reason = verdict.outcome, verdict.reason
         condemned = last_try and outcome in (Outcome.REFUSED, Outcome.TOO_LARGE)
         state = State.REJECTED if condemned else self._state_after(outcome, parcel)
         self._ledger.conclude(request, state, reason or None)
         with self._lock:
-            self._take_stock(parcel, verdict._replace(reason=reason), began, condemned)
+            self._take_stock(parcel, verdict, began, condemned)
         if outcome in (Outcome.REFUSED, Outcome.TOO_LARGE) and not condemned:
             refused_at = refused_at or time.monotonic()
             if parcel.height == 1 or self._refusals >= MAX_REFUSALS_TO_SPLIT:
@@ -184,7 +185,7 @@ class Courier:
                 self.requests += 1
                 if 0 < verdict.retry_after <= self._retry_for:  # it holds for every connection
                     self._not_before = time.monotonic() + verdict.retry_after
-            return verdict
+            return verdict._replace(reason=self._client.without_keys(verdict.reason)[:MAX_REASON])
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda verdict: verdict.outcome == Outcome.BUSY),
@@ -198,8 +199,7 @@ class Courier:
 
     def _note_wait(self, attempt: int, verdict: Verdict) -> None:
         if attempt == 3:
-            reason = self._client.without_keys(verdict.reason)[:MAX_REASON]
-            self._watcher.note(f"{reason}. Trying again for up to {self._retry_for:g} s")
+            self._watcher.note(f"{verdict.reason}. Trying again for up to {self._retry_for:g} s")
 
 
 def _days(spans: pl.DataFrame) -> set[int]:

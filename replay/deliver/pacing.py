@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterable
 
-DAY_MS = 86_400_000
 MAX_DAYS = 25
 WINDOW_SECONDS = 6.1
 

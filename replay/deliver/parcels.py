@@ -12,7 +12,8 @@ from replay.agents import AGENTS
 from replay.deliver import otlp_json, protobuf
 from replay.deliver.destination import JSON, PROTOBUF
 from replay.deliver.ledger import COLUMNS as LEDGER_COLUMNS
-from replay.deliver.pacing import DAY_MS, MAX_DAYS
+from replay.deliver.pacing import MAX_DAYS
+from replay.selection import DAY_MS
 from replay.trace.attributes import told
 from replay.workers import Workers
 
@@ -54,7 +55,7 @@ def _encoded(content_type: str, spans: pl.DataFrame) -> pl.DataFrame:
     for numbers, fields, attributes in told(spans):
         rows.append(numbers)
         wires.append(_ENCODINGS[content_type].encode_spans(fields, attributes))
-    kept = [name for name in (*LEDGER_COLUMNS, *table.LOCAL_SCHEMA) if name in spans.columns]
+    kept = [name for name in (*LEDGER_COLUMNS, "family") if name in spans.columns]
     wire = pl.concat(wires).gather(pl.concat(rows).arg_sort())
     return spans.select(*kept, "agent", wire=wire)
 

@@ -5,15 +5,15 @@ from enum import StrEnum
 import polars as pl
 
 from replay import spans as table
-from replay.agents import AGENTS
 from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
+from replay.selection import END_OF_TIME
 from replay.trace import ids
 from replay.trace.lookup import looked_up
 
 col = pl.col
 _PROMPT = ["trace_id", "prompt_index"]
-_SHARES_LIVE_IDS = col("agent").is_in([a.name for a in AGENTS.values() if a.shares_live_trace_ids])
+_SHARES_LIVE_IDS = table.agent_is(lambda agent: agent.shares_live_trace_ids)
 
 
 class Fate(StrEnum):
@@ -133,7 +133,7 @@ def with_live_extension(spans: pl.DataFrame, stays: list[Stay]) -> pl.DataFrame:
     installed = pl.any_horizontal(
         (col("agent") == stay.agent)
         & (col("cwd") == stay.project if stay.project else col("cwd").is_not_null())
-        & col("start").is_between(stay.since, stay.until or 2**62)
+        & col("start").is_between(stay.since, stay.until or END_OF_TIME)
         for stay in stays
     )
     marked = pl.when((col("kind") == "prompt") & installed).then(True)

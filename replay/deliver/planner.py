@@ -26,20 +26,14 @@ class Planner:
         """The traces of the latest batch whose reading failed."""
         return [trace for trace, reading in self.readings.items() if reading is None]
 
-    def for_upload(self, spans: pl.DataFrame) -> pl.DataFrame:
-        """Only the traces with something due are read."""
+    def for_upload(self, spans: pl.DataFrame, resend_up_to: int | None) -> pl.DataFrame:
+        """Only traces with something due are read. A resend forgets the requests up to one."""
         spans, history = self._with_history(spans)
+        if resend_up_to is not None:
+            history = plan.forgetting(history, pl.col("request") <= resend_up_to)
         planned = self._fates(spans, history)
         stored = self._read(planned, is_fate(Fate.SEND))
-        return self._with_findings(spans, planned, history, stored)
-
-    def for_resend(self, spans: pl.DataFrame, up_to: int) -> pl.DataFrame:
-        """What went out up to that request is due again."""
-        spans, history = self._with_history(spans)
-        history = plan.forgetting(history, pl.col("request") <= up_to)
-        planned = self._fates(spans, history)
-        stored = self._read(planned, is_fate(Fate.SEND))
-        return self._with_findings(spans, planned, history, stored, adopt=False)
+        return self._with_findings(spans, planned, history, stored, adopt=resend_up_to is None)
 
     def for_verify(self, spans: pl.DataFrame) -> pl.DataFrame:
         """Every trace is read, and the ledger is not believed about a span that is not there."""

@@ -96,10 +96,7 @@ class Run:
         families = [f for f in families if f not in complete and not self._tally.is_finished(f)]
         planner, doubted = Planner(scope, self._link.reader), []
         for batch in outgoing(scope.job, families, scope.terms.settle, "Uploading"):
-            if scope.terms.resend:
-                spans = planner.for_resend(batch.spans, self._earlier)
-            else:
-                spans = planner.for_upload(batch.spans)
+            spans = planner.for_upload(batch.spans, self._earlier if scope.terms.resend else None)
             self._tally.planned(batch, spans, planner.unread)
             due = spans.filter(is_fate(Fate.SEND))
             if due["doubted"].any():

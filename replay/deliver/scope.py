@@ -13,7 +13,7 @@ from replay.job import Job
 class Scope:
     def __init__(self, job: Job, destination: Destination, ledger: Ledger, terms: Terms) -> None:
         self.job, self.destination, self.ledger, self.terms = job, destination, ledger, terms
-        self.families = [family for family in job.store.families() if job.may_hold(family.last)]
+        self.families = job.covered()
         #: None where live tracing is of no concern.
         self.stays: list[Stay] | None = None
         if destination.is_future_agi and not terms.include_live:

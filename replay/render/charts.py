@@ -8,7 +8,7 @@ import pygal
 from markupsafe import Markup
 
 from replay.render import text
-from replay.render.text import Row
+from replay.rollup.fields import Row
 
 MAX_SERIES = 6
 AXIS_LABELS = 6

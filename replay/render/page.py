@@ -7,8 +7,7 @@ import jinja2
 
 from replay import __version__
 from replay.render import charts, reports, text, waterfall
-from replay.render.text import Row
-from replay.rollup.fields import periods_of
+from replay.rollup.fields import Row, periods_of
 from replay.rollup.reporter import Reporter
 from replay.rollup.tree import trees
 

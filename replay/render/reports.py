@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from replay.render import text
-from replay.render.text import Column, Row, duration, money, percent, plural, short, whole
+from replay.render.text import Column, duration, money, percent, plural, short, whole
+from replay.rollup.fields import Row
 from replay.rollup.usage import Usage
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from replay.render.text import Row, printable
+from replay.render.text import printable
+from replay.rollup.fields import Row
 
 
 def as_csv(fields: Sequence[str], rows: Iterable[Row]) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-Row = dict[str, Any]
+from replay.rollup.fields import Row
+
 GAP = "  "
 NARROWEST_NAME = 13
 

@@ -1,9 +1,11 @@
 """The names in a usage report."""
 
 from datetime import date, timedelta
+from typing import Any
 
 from replay.tokens import TOKENS
 
+Row = dict[str, Any]
 PERIODS = ("day", "week", "month")
 KEYS = (*PERIODS, "session", "project", "model", "provider", "agent", "tool", "purpose", "user")
 COUNTS = (

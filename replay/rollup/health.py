@@ -1,17 +1,16 @@
 """The error report: what fails, how often, what that costs, and how slow things are."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from replay import spans as table
 from replay.job import Job
 from replay.rollup.facts import with_dimensions
-from replay.rollup.fields import COUNTS
+from replay.rollup.fields import COUNTS, Row
 from replay.rollup.filters import Filters
 
-Row = dict[str, Any]
 WORST_SESSIONS = 10
 col = pl.col
 

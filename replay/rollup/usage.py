@@ -4,12 +4,12 @@ import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from replay.errors import UsageError
 from replay.job import Job
 from replay.rollup.cache import cached_facts
-from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, periods_of
+from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, Row, periods_of
 from replay.rollup.filters import Filters
 from replay.rollup.prices import Prices
 from replay.selection import Selection, midnight
@@ -18,7 +18,6 @@ from replay.tokens import TOKENS
 if TYPE_CHECKING:
     import polars as pl
 
-Row = dict[str, Any]
 
 _ALL_TOKENS = " + ".join(TOKENS)
 _FIELDS = {

@@ -35,7 +35,6 @@ class Transcript:
         self.agent: Agent = PI
         self.keep = keep
         self.session.workdir = self._content(header.cwd)
-        self.last_step: Step | None = None
         self.last_reply: Step | None = None
         self.cued: int | None = None
         #: The provider and model that a call naming none is taken to have used.
@@ -47,6 +46,10 @@ class Transcript:
         self._input_stamps: dict[object, int] = {}
         self._reply_stamps: dict[object, int] = {}
         self._side_stamps: dict[object, int] = {}
+
+    @property
+    def last_step(self) -> Step | None:
+        return self.steps[-1] if self.steps else None
 
     def events(self) -> tuple[Sequence[Event], ...]:
         """In the order of `events.KINDS`."""
@@ -112,7 +115,6 @@ class Transcript:
         step = Step(stamp, occurrence, written, len(self.steps), False, *self._text(message))
         step.steering = message.steering
         self.steps.append(step)
-        self.last_step = step
         return step
 
     def _add_reply(self, message: Message, written: int) -> Step:
@@ -145,7 +147,7 @@ class Transcript:
             self._early_starts.clear()
         self.unanswered = calls + self.unanswered[:MAX_STALE_CALLS] if self.unanswered else calls
         self.steps.append(reply)
-        self.last_step = self.last_reply = reply
+        self.last_reply = reply
         return reply
 
     def _add_tool(self, under: Event, position: int, call: Block) -> Tool:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from replay.sources.discovery import JOURNAL_SUFFIX, size_of
@@ -79,6 +80,7 @@ def read_files(
                     catalog.add_part(part)
                 db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", map(_file_row, results))
                 catalog.mark_changed()
+            import_module("polars")  # it is needed next, so load it while the workers read
             advance(len(results))
             yield from results
 

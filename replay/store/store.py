@@ -7,7 +7,6 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -175,7 +174,6 @@ class Store:
         for result in refresh.read_files(
             catalog, changes.to_read, self.policy, self.is_usual, self.workers, self.watcher
         ):
-            import_module("polars")  # it is needed next, so load it while the workers read
             if result.problem:
                 problems.append(f"{result.path}: {result.problem}")
 

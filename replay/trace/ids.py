@@ -7,23 +7,15 @@ import polars as pl
 from replay import spans
 
 
-def _hex_digests(texts: pl.Series, size: int) -> pl.Series:
-    digests = [text and sha256(text).digest()[:size] for text in texts.cast(pl.Binary)]
+def _span_ids(texts: pl.Series) -> pl.Series:
+    digests = [text and sha256(text).digest()[:8] for text in texts.cast(pl.Binary)]
     return pl.Series(digests, dtype=pl.Binary).bin.encode("hex")
-
-
-def _hashed(text: pl.Expr, size: int) -> pl.Expr:
-    return text.map_batches(lambda texts: _hex_digests(texts, size), pl.String, is_elementwise=True)
-
-
-def trace_id(key: pl.Expr) -> pl.Expr:
-    """`identity.trace_id`, for a column."""
-    return _hashed(key, 16)
 
 
 def span_id(key: str | pl.Expr, *facts: str | pl.Expr) -> pl.Expr:
     """A hash of the session's key and the facts. Strings name columns."""
-    return _hashed(pl.concat_str(key, *facts, separator=":"), 8)
+    text = pl.concat_str(key, *facts, separator=":")
+    return text.map_batches(_span_ids, pl.String, is_elementwise=True)
 
 
 def _number(text: pl.Expr) -> pl.Expr:

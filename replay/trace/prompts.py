@@ -1,10 +1,9 @@
 """Cuts a session's messages into prompts and turns."""
 
-from collections.abc import Callable
-
 import polars as pl
 
-from replay.agents import AGENTS, Agent
+from replay.agents import AGENTS
+from replay.spans import agent_is
 from replay.trace.lookup import looked_up, of_row
 from replay.trace.tools import TURN, is_unfinished
 
@@ -37,8 +36,8 @@ def _with_tool_facts(
     steps: pl.DataFrame, tools: pl.DataFrame, sessions: pl.DataFrame
 ) -> pl.DataFrame:
     closers = {agent.name: agent.closing_tool for agent in AGENTS.values()}
-    closer = sessions["agent"].replace_strict(closers, return_dtype=pl.String)
-    closes = pl.col("tool") == pl.lit(closer).gather(pl.col("session"))
+    closer = sessions.select(pl.col("agent").replace_strict(closers, return_dtype=pl.String))
+    closes = pl.col("tool") == of_row(closer, "agent", "session")
     facts = (
         tools.with_columns(closes=closes, open=is_unfinished & (pl.col("suffix") == ""))
         .group_by(TURN)
@@ -59,10 +58,6 @@ def _with_tool_facts(
         closed_by_tool=(is_reply & pl.col("closed_by_tool")).fill_null(False),
         agent=of_row(sessions, "agent", "session"),
     )
-
-
-def agent_is(trait: Callable[[Agent], bool]) -> pl.Expr:
-    return pl.col("agent").is_in([agent.name for agent in AGENTS.values() if trait(agent)])
 
 
 def _before(value: pl.Expr) -> pl.Expr:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.trace import ids
+from replay.identity import trace_id
 from replay.trace.lookup import looked_up
 
 
@@ -63,5 +63,5 @@ def _missing_parents(sessions: pl.DataFrame) -> pl.DataFrame:
         .sort("header", "key")
         .unique("parent_key", keep="first")
         .select("agent", "cwd", "family", key="parent_key", session_id="parent_session_id")
-        .with_columns(trace_id=ids.trace_id(pl.col("key")))
+        .with_columns(trace_id=pl.col("key").map_elements(trace_id, pl.String))
     )
