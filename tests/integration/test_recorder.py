@@ -33,11 +33,13 @@ def feed(machine, agent, events, copies=1, after_install=lambda recorder: None, 
     slot = slot_of(machine.config, agent, None)
     install(machine.config, slot)
     after_install(slot.path)
-    command = [NODE, "--no-warnings", Path(__file__).with_name("feed.mjs"), slot.path, str(copies)]
+    play(slot.path, events, machine.env | env, copies)
+
+
+def play(recorder, events, env, copies=1):
+    command = [NODE, "--no-warnings", Path(__file__).with_name("feed.mjs"), recorder, str(copies)]
     text = "\n".join(map(json.dumps, events))
-    done = subprocess.run(
-        command, input=text, env=machine.env | env, capture_output=True, text=True
-    )
+    done = subprocess.run(command, input=text, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 

@@ -10,6 +10,7 @@ from replay import api
 
 ROOT = Path(__file__).parents[2]
 SCENARIOS = ROOT / "tests/scenarios"
+CASES = ROOT / "tests/cases"
 SAMPLES = ROOT / "sample_sessions"
 COMMAND = [str(Path(sys.executable).with_name("replay"))]
 HURRIED = [sys.executable, "-P", str(Path(__file__).with_name("hurried.py"))]

@@ -1,0 +1,84 @@
+"""What a release has stored opens whole. `tests/released/write.py` had it write these homes."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.machine import ROOT
+
+FORMAT_1 = ROOT / "tests/released/format-1"
+
+
+def restore(machine, name, destination=None, moved=False):
+    """Returns the release's own totals. Unless `moved`, the files are where its store saw them."""
+    shutil.copytree(FORMAT_1 / name, machine.home, dirs_exist_ok=True)
+    facts = json.loads((machine.home / "facts.json").read_text())
+    if not moved:
+        with closing(sqlite3.connect(machine.data / "store/usual/catalog.sqlite")) as db, db:
+            for table in ("files", "copies"):
+                update = f"UPDATE {table} SET path = replace(path, '/home/dev', ?)"
+                db.execute(update, [str(machine.home)])
+    for saved in machine.data.glob("nightly*.json"):
+        text = saved.read_text().replace("/home/dev", str(machine.home))
+        saved.write_text(text.replace(facts["backend"], machine.backend.url))
+    for span in facts["received"].get(destination, []):
+        machine.backend.store(
+            [span | {"attributes": {"gen_ai.usage.total_tokens": span["tokens"]}}]
+        )
+    return facts["total"]
+
+
+def delete_sessions(machine):
+    for agent in (".pi", ".omp"):
+        shutil.rmtree(machine.home / agent)
+
+
+def only(fields, found):
+    return {name: found[name] for name in fields}
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("deleted", [False, True])
+def test_the_store_gives_the_same_totals(machine, moved, deleted):
+    released = restore(machine, "plain", moved=moved)
+    if deleted:
+        delete_sessions(machine)
+    for _ in range(2):
+        assert only(released, machine.total()) == pytest.approx(released)
+
+
+def test_a_store_that_lost_its_catalog_gives_the_same_totals(machine):
+    released = restore(machine, "plain")
+    delete_sessions(machine)
+    (machine.data / "store/usual/catalog.sqlite").unlink()
+    assert only(released, machine.total()) == pytest.approx(released)
+
+
+def test_stored_content_is_still_there(machine, backend):
+    restore(machine, "plain")
+    machine.upload("--with-content")
+    assert "a deleted question" in {span["attributes"].get("input.value") for span in backend.spans}
+
+
+def test_the_saved_schedule_clears_up_the_doubts_and_sends_nothing_twice(machine, backend):
+    released = restore(machine.reading_back(), "plain", "team")
+    before = len(backend.spans)
+    settings, machine.env = machine.data / "nightly-printed.json", {"PATH": machine.env["PATH"]}
+    for _ in range(2):
+        machine.upload("--settings", settings, "--destination", "team")
+        assert backend.tokens == released["total_tokens"]
+        assert len({span["id"] for span in backend.spans}) == len(backend.spans) > before
+
+
+def test_the_bundle_gives_the_spans_of_its_sessions(machine, backend):
+    restore(machine, "plain")
+    bundle = machine.home / "bundle.zip"
+    manifest = machine.json("inspect", bundle)["manifest"]
+    assert machine.upload(bundle, "--with-content")["sent"] == manifest["spans"] == 71
+    assert manifest["content"] and backend.tokens == machine.total(bundle)["total_tokens"]
+    machine.upload()
+    assert backend.tokens == machine.total()["total_tokens"]
+    assert len({span["id"] for span in backend.spans}) == len(backend.spans)
