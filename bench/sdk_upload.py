@@ -9,7 +9,7 @@ import sys
 
 def prepare(sessions, file):
     from replay import api
-    from replay.trace.attributes import told
+    from replay.otlp.attributes import told
 
     with open(file, "wb") as out:
         for some in api.spans(sessions).iter_slices(2048):

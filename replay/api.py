@@ -75,7 +75,7 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     import polars as pl
 
     from replay.deliver.outgoing import outgoing
-    from replay.spans import SCHEMA, in_order
+    from replay.model.spans import SCHEMA, in_order
 
     with start(paths, options) as job:
         _require_all_read(job)

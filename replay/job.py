@@ -9,10 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
 
 from replay.config import Config
+from replay.runtime.watcher import Watcher
 from replay.selection import DAY_MS, Selection
 from replay.store.content import ContentPolicy
 from replay.store.store import Family, Store
-from replay.watcher import Watcher
 
 if TYPE_CHECKING:
     import polars as pl

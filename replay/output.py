@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from replay import disk
 from replay.errors import UsageError
+from replay.runtime import disk
 from replay.sources.discovery import SESSION_HEADER, is_url
 
 

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from replay import api
-from replay.sources import bundle
+from replay.formats import bundle
 from replay.store import batches
 from tests.support.backend import by_id, from_json, spans_in
 from tests.support.machine import SAMPLES, SCENARIOS

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from replay import api
-from replay.deliver import otlp_json, protobuf
-from replay.trace import ids
+from replay.model import ids
+from replay.otlp import otlp_json, protobuf
 from tests.support.backend import from_json
 from tests.support.machine import scenario
 

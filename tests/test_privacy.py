@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replay.agents import AGENTS
+from replay.model.spans import KINDS
+from replay.otlp.attributes import attributes_of
 from replay.privacy import Gate
-from replay.spans import KINDS
-from replay.trace.attributes import attributes_of
 from tests.support.machine import ROOT, SCENARIOS
 from tests.support.markers import EXPORTED, SECRET, everything_in, markers, planted, readable
 from tests.support.sessions import START, Session

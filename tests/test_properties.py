@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from replay import api
+from replay.model.tokens import TOKENS
 from replay.rollup.fields import COUNTS, KEYS
 from replay.store import batches, refresh
-from replay.tokens import TOKENS
 from tests.support.backend import by_id, total
 from tests.support.machine import SCENARIOS
 from tests.support.sessions import START, Session

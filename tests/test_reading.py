@@ -7,8 +7,9 @@ import os
 import pytest
 
 from replay import api
-from replay.sources import inflating, jsonl
-from replay.sources.error_kinds import error_kind
+from replay.formats import jsonl
+from replay.model.error_kinds import error_kind
+from replay.sources import inflating
 from tests.support.sessions import START, Session, write_many
 
 

@@ -7,7 +7,7 @@ from replay.cli.console import Console
 from replay.config import Config
 from replay.deliver.terms import BACKENDS, RETRY_SECONDS, SETTLE_MINUTES
 from replay.job import Options
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
 
 
 def amount(text: str) -> float:

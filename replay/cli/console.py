@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from replay.render.text import plural, printable
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
 
 if TYPE_CHECKING:
     from replay.store.store import Intake

@@ -20,7 +20,7 @@ def run(args: Namespace) -> int:
     import msgspec
 
     from replay.deliver.fields import fields_of
-    from replay.sources.bundle import Bundle
+    from replay.formats.bundle import Bundle
     from replay.store.ingest import open_source
 
     if not (is_url(args.file) or os.path.isfile(args.file)):

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 from replay.cli import arguments, console
 from replay.config import Config
 from replay.deliver.destination import destination_of
-from replay.nightly import pinned, schedulers
+from replay.schedule import pinned, schedulers
 
 
 def add_arguments(parser: ArgumentParser) -> None:

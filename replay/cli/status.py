@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from replay.nightly.status import status
+    from replay.status import status
 
     found = status(Config(), args.to, args.destination, console.Console())
     if args.format == "json":

@@ -6,8 +6,8 @@ from replay.cli import arguments, console
 from replay.config import Config
 from replay.deliver.account import Account
 from replay.errors import ReplayError
-from replay.nightly import last_run, pinned
 from replay.render.text import name, pairs, plural, whole
+from replay.schedule import last_run, pinned
 
 
 def add_arguments(parser: ArgumentParser) -> None:

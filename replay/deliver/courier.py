@@ -17,8 +17,8 @@ from replay.deliver.parcels import Packer
 from replay.deliver.replies import Outcome, Verdict, judge
 from replay.deliver.waiting import down_to
 from replay.errors import ReplayError, TryLater
+from replay.runtime.watcher import Watcher
 from replay.selection import DAY_MS
-from replay.watcher import Watcher
 
 #: Past these, the fault is taken to be the backend's and not a request's.
 MAX_DOUBTS_IN_A_ROW = 3

@@ -4,13 +4,13 @@ import time
 
 import polars as pl
 
-from replay import spans as table
 from replay.deliver import plan
 from replay.deliver.link import Link
 from replay.deliver.outgoing import outgoing
 from replay.deliver.readback import Reader
 from replay.deliver.scope import Scope
 from replay.errors import ReplayError
+from replay.model import spans as table
 
 
 def check_credentials(scope: Scope, link: Link, may_send: bool = True) -> None:

@@ -5,7 +5,7 @@ import polars as pl
 from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.deliver.ledger import Ledger, Request, State
 from replay.deliver.readback import Reader, Reading
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
 
 REQUESTS_AT_A_TIME = 200
 

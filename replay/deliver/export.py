@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay import spans as table
 from replay.deliver.destination import JSON, project_resource
 from replay.deliver.live import live_stays
 from replay.deliver.outgoing import outgoing
 from replay.deliver.parcels import Packer
 from replay.deliver.plan import with_live_extension
+from replay.formats import bundle
 from replay.job import Job
+from replay.model import spans as table
+from replay.otlp.attributes import without_untold_text
 from replay.output import open_output
-from replay.sources import bundle
 from replay.sources.discovery import is_url
 from replay.store.store import Intake
-from replay.trace.attributes import without_untold_text
 
 
 class Export(NamedTuple):
@@ -53,7 +53,7 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
             else:
                 manifest = bundle.write_bundle(file, sorter.parts())
         if is_url(target):
-            from replay.sources import remote
+            from replay.runtime import remote
 
             remote.put(local, target)
     counts = manifest.sessions, manifest.spans, held_back, excluded

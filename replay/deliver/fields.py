@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import polars as pl
 
 from replay.deliver.account import Field
-from replay.trace.attributes import told
+from replay.otlp.attributes import told
 
 
 def fields_of(batches: Iterable[pl.DataFrame]) -> list[Field]:

@@ -15,7 +15,7 @@ from replay import __version__
 from replay.config import Config
 from replay.deliver.destination import Destination
 from replay.errors import cause
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
 
 MAX_REPLY_BYTES = 64 << 20
 CONNECTIONS = 4

@@ -13,9 +13,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from replay import disk
 from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.errors import ReplayError
+from replay.runtime import disk
 from replay.store.store import Family
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from replay import disk
 from replay.agents import AGENTS
+from replay.agents.folders import agent_folders
 from replay.config import Config
 from replay.errors import ReplayError
-from replay.sources.folders import agent_folders
+from replay.runtime import disk
 
 FORMAT = 1
 EXTENSION = "futureagi-otlp.ts"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay import spans as table
 from replay.job import Job
+from replay.model import spans as table
 from replay.trace.finality import Horizon
 
 

@@ -7,15 +7,15 @@ from types import ModuleType
 
 import polars as pl
 
-from replay import spans as table
 from replay.agents import AGENTS
-from replay.deliver import otlp_json, protobuf
 from replay.deliver.destination import JSON, PROTOBUF
 from replay.deliver.ledger import COLUMNS as LEDGER_COLUMNS
 from replay.deliver.pacing import MAX_DAYS
+from replay.model import spans as table
+from replay.otlp import otlp_json, protobuf
+from replay.otlp.attributes import told
+from replay.runtime.workers import Workers
 from replay.selection import DAY_MS
-from replay.trace.attributes import told
-from replay.workers import Workers
 
 REQUEST_BYTES = 1_000_000
 _ENCODINGS: dict[str, ModuleType] = {PROTOBUF: protobuf, JSON: otlp_json}

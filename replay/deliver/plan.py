@@ -4,12 +4,12 @@ from enum import StrEnum
 
 import polars as pl
 
-from replay import spans as table
 from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
+from replay.model import ids
+from replay.model import spans as table
+from replay.model.lookup import looked_up
 from replay.selection import END_OF_TIME
-from replay.trace import ids
-from replay.trace.lookup import looked_up
 
 col = pl.col
 _PROMPT = ["trace_id", "prompt_index"]

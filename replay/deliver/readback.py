@@ -18,7 +18,7 @@ from replay.deliver.ledger import Ledger
 from replay.deliver.replies import complaint
 from replay.deliver.waiting import down_to
 from replay.errors import TryLater
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
 
 #: The backend acknowledges spans before it stores them.
 STORING_SECONDS = 15

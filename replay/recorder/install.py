@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replay import disk
 from replay.agents import AGENTS
+from replay.agents.folders import agent_folders
 from replay.config import Config
 from replay.errors import ReplayError
-from replay.sources.error_kinds import ERROR_KINDS
-from replay.sources.folders import agent_folders
+from replay.model.error_kinds import ERROR_KINDS
+from replay.runtime import disk
 
 FILE_NAME = "replay-recorder.ts"
 _SIGNATURE = b"// Installed by replay."

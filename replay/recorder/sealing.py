@@ -9,11 +9,11 @@ from typing import Any
 
 import psutil
 
-from replay import disk
 from replay.config import Config
 from replay.errors import ReplayError, cause
+from replay.runtime import disk
+from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX
-from replay.watcher import Watcher
 
 #: An agent still reports events for a moment after its shutdown event.
 GRACE_SECONDS = 3
@@ -50,7 +50,7 @@ def _writer(journal: Path) -> psutil.Process | None:
 
 def seal(config: Config, journal: Path) -> list[int]:
     """Late events join the file that is already there. Returns the numbers of torn lines."""
-    from replay.sources import raw_events
+    from replay.formats import recording as raw_events
 
     sealed, torn = journal.with_suffix(".parquet"), list[int]()
     with disk.locked(journal.parent / ".seal.lock", LOCK_SECONDS, "the recordings"):

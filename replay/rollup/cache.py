@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from replay import __version__, disk
+from replay import __version__
 from replay.job import Job
 from replay.rollup.fields import DIMENSIONS, MEASURES
+from replay.runtime import disk
 
 #: For another report that is filling the cache.
 WAIT_SECONDS = 600

@@ -4,9 +4,9 @@ from typing import Any
 
 import polars as pl
 
-from replay import spans as table
+from replay.model import spans as table
+from replay.model.tokens import TOKENS
 from replay.rollup.fields import COUNTS, DIMENSIONS, MEASURES, QUARTER_MS
-from replay.tokens import TOKENS
 
 _kind, _failed = pl.col("kind"), pl.col("failed")
 is_model_call = table.is_chat & pl.col("purpose").is_null()

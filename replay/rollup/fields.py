@@ -3,7 +3,7 @@
 from datetime import date, timedelta
 from typing import Any
 
-from replay.tokens import TOKENS
+from replay.model.tokens import TOKENS
 
 Row = dict[str, Any]
 PERIODS = ("day", "week", "month")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay import spans as table
 from replay.job import Job
+from replay.model import spans as table
 from replay.rollup.facts import with_dimensions
 from replay.rollup.fields import COUNTS, Row
 from replay.rollup.filters import Filters

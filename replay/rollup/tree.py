@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay import spans as table
 from replay.errors import UsageError
 from replay.job import Job
+from replay.model import spans as table
+from replay.otlp.attributes import span_name
 from replay.rollup.cache import cached_facts
-from replay.trace.attributes import span_name
 
 MAX_NOTABLE = 8
 

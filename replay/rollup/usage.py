@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from replay.errors import UsageError
 from replay.job import Job
+from replay.model.tokens import TOKENS
 from replay.rollup.cache import cached_facts
 from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, Row, periods_of
 from replay.rollup.filters import Filters
 from replay.rollup.prices import Prices
 from replay.selection import Selection, midnight
-from replay.tokens import TOKENS
 
 if TYPE_CHECKING:
     import polars as pl

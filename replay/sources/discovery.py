@@ -30,7 +30,7 @@ class Listing:
         self._visited = {os.path.realpath(skip)}
         for root in roots:
             if is_url(root):
-                from replay.sources import remote
+                from replay.runtime import remote
 
                 for url, stamp in remote.walk(root):
                     if url == root or self._wanted(url.rpartition("/")[2]):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from replay.identity import UUID, session_key
+from replay.model.identity import UUID, session_key
 
 _STAMPED = re.compile(r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-\d{3}Z)_(?P<id>.+)")
 _EXTENSION = re.compile(r"\.jsonl(\.gz)?$", re.IGNORECASE)

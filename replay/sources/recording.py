@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from replay.events import Step, Tool
-from replay.sources.entries import Block, Entry, Message, milliseconds
-from replay.sources.raw_events import FORMAT, PAYLOAD, Payload, RawEvent, check_format
+from replay.formats.recording import FORMAT, PAYLOAD, Payload, RawEvent, check_format
+from replay.formats.session import Block, Entry, Message, milliseconds
+from replay.model.events import Step, Tool
 from replay.sources.transcript import Keep, Transcript
 
 

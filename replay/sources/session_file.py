@@ -5,9 +5,9 @@ from datetime import datetime
 from typing import IO
 
 from replay.errors import Unreadable
-from replay.identity import UUID
-from replay.sources.entries import Entry, Marker, milliseconds
-from replay.sources.jsonl import Parser
+from replay.formats.jsonl import Parser
+from replay.formats.session import Entry, Marker, milliseconds
+from replay.model.identity import UUID
 from replay.sources.places import place_of, time_in_name
 from replay.sources.transcript import Keep, Transcript
 

@@ -7,11 +7,11 @@ from typing import TypeVar
 import msgspec
 
 from replay.agents import AGENTS, PI, Agent
-from replay.events import Event, Session, SideCall, Step, Tool, Unmetered
-from replay.identity import call_tie, session_key, trace_id
-from replay.sources.entries import Block, Cost, Entry, Message, TaskDetails, Usage, milliseconds
-from replay.sources.error_kinds import error_kind
-from replay.sources.jsonl import Parser
+from replay.formats.jsonl import Parser
+from replay.formats.session import Block, Cost, Entry, Message, TaskDetails, Usage, milliseconds
+from replay.model.error_kinds import error_kind
+from replay.model.events import Event, Session, SideCall, Step, Tool, Unmetered
+from replay.model.identity import call_tie, session_key, trace_id
 from replay.sources.places import place_of
 
 Call = TypeVar("Call", bound=Step)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay import events, spans
+from replay.model import events, spans
 from replay.store.catalog import Catalog
 from replay.store.content import ContentPolicy
 

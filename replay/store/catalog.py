@@ -4,8 +4,8 @@ import os
 import zlib
 from pathlib import Path
 
-from replay import disk
 from replay.errors import ReplayError
+from replay.runtime import disk
 from replay.store.records import FORMAT, Copy, Part
 
 COPY_COLUMNS = ", ".join(Copy._fields)

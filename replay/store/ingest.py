@@ -12,8 +12,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from replay.errors import Unreadable, cause
-from replay.identity import call_tie, trace_id
-from replay.sources import raw_events
+from replay.formats import recording as raw_events
+from replay.model.identity import call_tie, trace_id
 from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url, size_of
 from replay.sources.inflating import Inflating
 from replay.sources.recording import read_recording
@@ -41,7 +41,7 @@ def ingest(
 
 def open_source(path: str) -> AbstractContextManager[IO[bytes]]:
     if is_url(path):
-        from replay.sources import remote
+        from replay.runtime import remote
 
         return remote.open_object(path)
     return open(path, "rb")
@@ -139,8 +139,8 @@ class _FileReader:
     def _read_bundle(self, file: IO[bytes]) -> Iterator[Part]:
         import polars as pl
 
-        from replay import spans as table
-        from replay.sources.bundle import Bundle
+        from replay.formats.bundle import Bundle
+        from replay.model import spans as table
 
         billed = table.total_tokens > 0
         for spans in Bundle(file).parts():

@@ -7,8 +7,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay import events
 from replay.errors import ReplayError
+from replay.model import events
 from replay.store.records import FORMAT, Copy, Part
 
 _ARROW_TYPES: dict[object, pa.DataType] = {

@@ -7,14 +7,14 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX, size_of
 from replay.store.catalog import Catalog
 from replay.store.content import ContentPolicy
 from replay.store.records import FileResult, storable
-from replay.watcher import Watcher
 
 if TYPE_CHECKING:
-    from replay.workers import Workers
+    from replay.runtime.workers import Workers
 
 CHUNK_BYTES = 24 << 20
 #: What opening a file costs, as the bytes that could be parsed meanwhile.

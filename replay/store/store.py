@@ -10,20 +10,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from replay import disk
+from replay.agents.folders import usual_folders
 from replay.config import Config
 from replay.errors import ReplayError, TryLater, UsageError, cause
+from replay.runtime import disk
+from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX, Listing, is_url
-from replay.sources.folders import usual_folders
 from replay.store import refresh
 from replay.store.catalog import Catalog, DamagedPart
 from replay.store.content import ContentPolicy
 from replay.store.records import storable
-from replay.watcher import Watcher
 
 if TYPE_CHECKING:
+    from replay.runtime.workers import Workers
     from replay.store.batches import Batch
-    from replay.workers import Workers
 
 LOCK_SECONDS = 60
 KEPT_PATH_STORES = 8
@@ -98,10 +98,10 @@ class Store:
     @cached_property
     def workers(self) -> "Workers":
         if self._scheduler:
-            from replay.cluster import Cluster
+            from replay.runtime.cluster import Cluster
 
             return self._exits.enter_context(closing(Cluster(self._scheduler)))
-        from replay.workers import Workers
+        from replay.runtime.workers import Workers
 
         return Workers()
 

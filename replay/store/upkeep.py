@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from replay import disk
+from replay.runtime import disk
 from replay.store import parts
 from replay.store.catalog import Catalog, DamagedPart
 from replay.store.records import Part

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay import spans as table
+from replay.model import spans as table
 
 
 def is_first_of_its_call(calls: pl.DataFrame, stamp: pl.Expr, *precedence: str) -> pl.Series:

@@ -3,8 +3,8 @@
 import polars as pl
 
 from replay.agents import AGENTS
-from replay.spans import agent_is
-from replay.trace.lookup import looked_up, of_row
+from replay.model.lookup import looked_up, of_row
+from replay.model.spans import agent_is
 from replay.trace.tools import TURN, is_unfinished
 
 is_reply = pl.col("is_reply")

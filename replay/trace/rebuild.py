@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from replay import events as event
-from replay import spans as table
+from replay.model import events as event
+from replay.model import spans as table
+from replay.model.lookup import looked_up, of_row
 from replay.trace import duplicates, ownership
 from replay.trace.finality import Horizon, is_final
 from replay.trace.links import Rebuilt, identified
-from replay.trace.lookup import looked_up, of_row
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
 from replay.trace.sessions import merged_sessions, ranked_copies

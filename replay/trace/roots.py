@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay import spans as table
+from replay.model import spans as table
 
 
 def roots_of(

@@ -5,8 +5,8 @@ from functools import cache
 
 import polars as pl
 
-from replay import spans as table
 from replay.agents import AGENTS
+from replay.model import spans as table
 
 Attributes = dict[str, pl.Expr]
 col, lit = pl.col, pl.lit

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from replay import disk
 from replay.config import Config
+from replay.runtime import disk
 
 FORMAT = 1
 _NAME = "last-upload.json"

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replay.errors import Unreadable
-from replay.sources.entries import Block, Count, Entry, Message, Shape, Time
-from replay.sources.jsonl import Parser
+from replay.formats.jsonl import Parser
+from replay.formats.session import Block, Count, Entry, Message, Shape, Time
 
 FORMAT = 1
 FORMAT_KEY = b"replay.recording.format"

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import polars as pl
 
-from replay import spans
+from replay.model import spans
 
 
 def _span_ids(texts: pl.Series) -> pl.Series:

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from replay import disk
+from replay.agents import folders
 from replay.config import Config
 from replay.errors import UsageError, cause
-from replay.sources import folders
+from replay.runtime import disk
 
 FORMAT = 1
 _FOR_BACKEND = {

@@ -13,10 +13,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay import spans as table
 from replay.agents import AGENTS
 from replay.errors import Unreadable
-from replay.sources.entries import MAX_TIME
+from replay.formats.session import MAX_TIME
+from replay.model import spans as table
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from replay.agents import AGENTS, Agent
-from replay.tokens import TOKENS as TOKENS
+from replay.model.tokens import TOKENS as TOKENS
 
 COSTS = ("cost", "cost_input", "cost_output", "cost_cache_read", "cost_cache_write")
 #: Parents before their children. A side call is a chat with a purpose.

@@ -64,7 +64,7 @@ def _cores() -> int:
 
 def _process_pool(count: int) -> Executor:
     """Forking saves a tenth of a first report, but is safe only before any thread has started."""
-    native_threads = "polars" in sys.modules or "replay.sources.remote" in sys.modules
+    native_threads = "polars" in sys.modules or "replay.runtime.remote" in sys.modules
     if sys.platform == "linux" and threading.active_count() == 1 and not native_threads:
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future, wait
 
 from replay import __version__
 from replay.errors import ReplayError, TryLater, UsageError, cause
-from replay.workers import Result, Task, Workers
+from replay.runtime.workers import Result, Task, Workers
 
 try:
     import distributed

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from replay import disk
 from replay.config import Config
 from replay.errors import ReplayError, UsageError
+from replay.runtime import disk
 
 NAME = "replay-nightly"
 

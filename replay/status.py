@@ -13,17 +13,17 @@ from urllib.parse import urlsplit
 
 from replay import api
 from replay.agents import AGENTS
+from replay.agents.folders import usual_folders
 from replay.config import Config
 from replay.deliver.account import Account
 from replay.deliver.destination import Destination, destination_of
 from replay.deliver.ledger import Ledger, State
 from replay.deliver.live import live_stays
 from replay.errors import ReplayError, cause
-from replay.nightly import last_run
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
-from replay.sources.folders import usual_folders
-from replay.watcher import Watcher
+from replay.runtime.watcher import Watcher
+from replay.schedule import last_run
 
 #: What is wrong, and how to put it right.
 Problem = tuple[str, str]

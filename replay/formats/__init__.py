@@ -1,0 +1,1 @@
+"""The files that outlive a release: sessions, recordings and bundles."""

@@ -1,0 +1,1 @@
+"""The tables that join the stages, and the ids in them."""

@@ -1,0 +1,1 @@
+"""Turns entries into events: pure Polars rules, the same for session files and recordings."""

@@ -1,0 +1,1 @@
+"""Spans as OTLP: their attributes, and the two encodings."""

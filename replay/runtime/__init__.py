@@ -1,0 +1,1 @@
+"""What any job runs on: the disk, remote files, workers and progress."""
