@@ -192,7 +192,7 @@ def test_a_second_run_at_once_is_turned_away_but_a_report_is_not(machine, backen
 def test_a_full_disk_is_told_and_the_next_run_finishes(machine, backend, tokens, room):
     done = subprocess.run(
         [*machine.reading_back().command, "upload"],
-        env=machine.env,
+        env=machine.env | {"PYTHONDONTWRITEBYTECODE": "1"},  # which the limit would cut short
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
