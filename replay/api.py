@@ -154,5 +154,5 @@ def _config_in(options: Options) -> Config:
 
 
 def _require_all_read(job: Job) -> None:
-    if problems := job.store.intake.problems:
+    if problems := job.intake.problems:
         raise ReplayError("\n".join(problems))

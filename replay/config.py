@@ -1,6 +1,7 @@
-"""Settings: variables first, then `config.toml`."""
+"""Settings: variables first, then `config.toml`. Nothing else reads the environment."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,20 @@ FILE_KEYS = {
     "REPLAY_USER": "user",
 }
 LIST_KEYS = ("exclude", "redact")
+_HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
+#: For each platform, the variable that names the data folder, and its place in the home folder.
+_DATA_FOLDERS = {
+    "linux": ("XDG_DATA_HOME", ".local/share"),
+    "darwin": ("XDG_DATA_HOME", "Library/Application Support"),
+    "win32": ("LOCALAPPDATA", "AppData/Local"),
+}
 
 
 class Config:
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         self.env = dict(os.environ if env is None else env)
-        self.home = self.path("REPLAY_HOME") or _data_folder()
+        self.user_home = Path(os.path.abspath(self.env.get(_HOME) or Path.home()))
+        self.home = self.path("REPLAY_HOME") or self._data_folder() / "replay"
         self.recordings = self.home / "recordings"
         self.file = self.home / "config.toml"
         self._settings = _read(self.file) if self.file.exists() else {}
@@ -38,21 +47,39 @@ class Config:
 
     def path(self, variable: str) -> Path | None:
         value = self.env.get(variable)
-        return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+        return Path(os.path.abspath(self.expanded(value))) if value else None
+
+    def expanded(self, path: str) -> str:
+        """`~` is the home of this configuration's user, who need not be the process's."""
+        if path[:2] in ("~", "~/", f"~{os.sep}"):
+            return f"{self.user_home}{path[1:]}"
+        return os.path.expanduser(path)
+
+    def program(self, name: str) -> str | None:
+        import shutil
+
+        return shutil.which(name, path=self.env.get("PATH", os.defpath))
 
     @property
-    def user_home(self) -> Path:
-        return self.path("HOME") or Path.home()
+    def temporary_folder(self) -> Path:
+        named = map(self.path, ("TMPDIR", "TEMP", "TMP"))
+        return next(filter(None, named), Path("/tmp"))
+
+    @property
+    def other_zone(self) -> str | None:
+        """`TZ`, where it is not the zone that the process's clock has already."""
+        return self.get("TZ") if self.env.get("TZ") != os.environ.get("TZ") else None
 
     @property
     def keys(self) -> list[str]:
         return [key for name in ("FI_API_KEY", "FI_SECRET_KEY") if (key := self.get(name))]
 
-
-def _data_folder() -> Path:
-    import platformdirs
-
-    return platformdirs.user_data_path("replay", appauthor=False)
+    def _data_folder(self) -> Path:
+        """One user has one store and ledger, also where a caller passes only some variables."""
+        variable, default = _DATA_FOLDERS.get(sys.platform, _DATA_FOLDERS["linux"])
+        own = os.environ if self.user_home == Path.home() else {}
+        named = (self.env.get(variable) or own.get(variable, "")).strip()
+        return Path(named) if os.path.isabs(named) else self.user_home / default
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,22 +1,27 @@
-"""What all jobs share: their options, and a store that is up to date."""
+"""What all jobs share: their options, their workers, and a store that is up to date."""
 
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import date
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
+from replay.agents.folders import usual_folders
 from replay.config import Config
 from replay.runtime.watcher import Watcher
 from replay.selection import DAY_MS, Selection
-from replay.store.content import ContentPolicy
-from replay.store.store import Family, Store
+from replay.sources.content import ContentPolicy
+from replay.sources.discovery import JOURNAL_SUFFIX, Listing, resolved
+from replay.store.records import Family
+from replay.store.refresh import read_in_chunks
+from replay.store.store import Store
 
 if TYPE_CHECKING:
     import polars as pl
 
+    from replay.runtime.workers import Workers
     from replay.store.batches import Batch
     from replay.trace.finality import Horizon
 
@@ -39,13 +44,40 @@ class Options(TypedDict, total=False):
     watcher: Watcher
 
 
-class Job(NamedTuple):
-    store: Store
-    selection: Selection
-    #: For the spans that name none.
-    user: str | None
-    #: The one moment by which all of the job's spans are final or not.
-    began: float
+class Job:
+    def __init__(self, paths: Iterable[AnyPath], options: Options, exits: ExitStack) -> None:
+        self.config = config = options.get("config") or Config()
+        self.watcher = options.get("watcher") or Watcher()
+        self.selection = Selection.parse(
+            config,
+            options.get("since"),
+            options.get("until"),
+            options.get("agent"),
+            options.get("tz"),
+        )
+        self.policy = ContentPolicy(config, options.get("with_content", False))
+        self._paths = sorted({resolved(config.expanded(os.fspath(path))) for path in paths})
+        #: For the spans that name none.
+        self.user = options.get("user") or (None if self._paths else config.get("REPLAY_USER"))
+        if address := options.get("scheduler"):
+            from replay.runtime.cluster import Cluster
+
+            self.workers = exits.enter_context(closing(Cluster(address)))
+        self._seal_abandoned_journals()
+        self.store = exits.enter_context(Store(config.home / "store", self._paths))
+        self.intake = self.store.refresh(
+            self._search,
+            self.policy,
+            lambda files: read_in_chunks(self.policy, self.workers, self.watcher, files),
+        )
+        #: The one moment by which all of the job's spans are final or not.
+        self.began = time.time()
+
+    @cached_property
+    def workers(self) -> "Workers":
+        from replay.runtime.workers import Workers
+
+        return Workers()
 
     def over_spans(
         self,
@@ -59,10 +91,9 @@ class Job(NamedTuple):
         if families is None:
             families = self.families()
         task = partial(_rebuild_then, work, horizon, with_ids)
-        with self.store.watcher.stage(title, len(families)) as advance:
-            for done, result in self.store.workers.compute(
-                task, self.store.batches(families, with_ids)
-            ):
+        batches = self.store.batches(families, self.policy, with_ids)
+        with self.watcher.stage(title, len(families)) as advance:
+            for done, result in self.workers.compute(task, batches):
                 yield done, result
                 advance(len(done))
 
@@ -73,20 +104,24 @@ class Job(NamedTuple):
     def families(self) -> list[int]:
         return [family.id for family in self.covered()]
 
+    def _seal_abandoned_journals(self) -> None:
+        recordings = self.config.recordings
+        if recordings.is_dir() and any(n.endswith(JOURNAL_SUFFIX) for n in os.listdir(recordings)):
+            from replay.recorder.sealing import seal_abandoned
+
+            seal_abandoned(self.config, self.watcher)
+
+    def _search(self, projects: list[str]) -> Listing:
+        roots = self._paths or list(map(str, usual_folders(self.config)))
+        return Listing(roots, any_name=bool(self._paths), skip=str(self.store.folder.parent))
+
 
 @contextmanager
 def start(paths: Iterable[AnyPath], options: Options) -> Iterator[Job]:
     if unknown := options.keys() - Options.__optional_keys__:  # else a misspelt dry run would send
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    config, watcher = options.get("config") or Config(), options.get("watcher") or Watcher()
-    selection = Selection.parse(
-        options.get("since"), options.get("until"), options.get("agent"), options.get("tz")
-    )
-    policy = ContentPolicy(config, options.get("with_content", False))
-    roots = [os.path.expanduser(os.fspath(path)) for path in paths]
-    with Store(config, roots, policy, watcher, options.get("scheduler")) as store:
-        own = config.get("REPLAY_USER") if store.is_usual else None
-        yield Job(store, selection, options.get("user") or own, time.time())
+    with ExitStack() as exits:
+        yield Job(paths, options, exits)
 
 
 def _rebuild_then(

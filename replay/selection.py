@@ -1,12 +1,13 @@
 """Which days and which agent a job covers."""
 
-import os
 import re
 import time
+from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from typing import NamedTuple
 
 from replay.agents import AGENTS
+from replay.config import Config
 from replay.errors import UsageError
 
 DAY_MS = 86_400_000
@@ -20,10 +21,12 @@ class Selection(NamedTuple):
     agent: str | None = None
     #: None is the machine's own.
     zone: tzinfo | None = None
+    zone_name: str = ""
 
     @classmethod
     def parse(
         cls,
+        config: Config,
         since: date | str | None = None,
         until: date | str | None = None,
         agent: str | None = None,
@@ -31,17 +34,13 @@ class Selection(NamedTuple):
     ) -> "Selection":
         if agent and agent not in AGENTS:
             raise UsageError(f"unknown agent {agent!r}. Accepted: {', '.join(AGENTS)}")
-        zone = _zone(tz)
+        zone = _local_zone(config) if tz in (None, "local") else _zone(str(tz))
         start = midnight(_day(since, zone), zone) if since else 0
         end = midnight(_day(until, zone) + timedelta(1), zone) if until else END_OF_TIME
         if start >= end:
             raise UsageError(f"--since {since} is after --until {until}")
-        return cls(start, end, agent, zone)
-
-    @property
-    def zone_name(self) -> str:
-        local = os.environ.get("TZ", "").lstrip(":") or "/".join(dict.fromkeys(time.tzname))
-        return str(self.zone or local)
+        local = (config.get("TZ") or "").lstrip(":") or "/".join(dict.fromkeys(time.tzname))
+        return cls(start, end, agent, zone, str(zone or local))
 
     def moment(self, milliseconds: int) -> datetime:
         return datetime.fromtimestamp(milliseconds / 1000, self.zone).astimezone(self.zone)
@@ -51,17 +50,21 @@ def midnight(day: date, zone: tzinfo | None) -> int:
     return round(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp() * 1000)
 
 
-def _zone(name: str | None) -> tzinfo | None:
-    if name in (None, "local"):
-        return None
+def _local_zone(config: Config) -> tzinfo | None:
+    with suppress(UsageError):  # the C library knows forms that name no zone
+        return _zone(config.other_zone.lstrip(":")) if config.other_zone else None
+    return None
+
+
+def _zone(name: str) -> tzinfo:
     import zoneinfo
 
     try:
-        return zoneinfo.ZoneInfo(str(name))
+        return zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         import difflib
 
-        close = difflib.get_close_matches(str(name), zoneinfo.available_timezones(), cutoff=0.5)
+        close = difflib.get_close_matches(name, zoneinfo.available_timezones(), cutoff=0.5)
         examples = ", ".join(close or ["Europe/Berlin", "America/New_York"])
         raise UsageError(
             f"unknown time zone {name!r}. Accepted: local, UTC, or an IANA name such as {examples}"

@@ -8,7 +8,6 @@ import pytest
 
 from replay import api
 from replay.formats import jsonl
-from replay.model.error_kinds import error_kind
 from replay.sources import inflating
 from tests.support.sessions import START, Session, write_many
 
@@ -185,8 +184,10 @@ def test_no_sessions_says_where_it_looked(machine):
         ("400: Unsupported parameter", "other"),
     ],
 )
-def test_error_kinds(text, kind):
-    assert error_kind(text, None) == kind
+def test_error_kinds(machine, text, kind):
+    Session().user().failure(text).write(machine.sessions)
+    [chat] = api.spans(config=machine.config).filter(kind="chat").to_dicts()
+    assert (chat["error_kind"] or "aborted", chat["aborted"]) == (kind, kind == "aborted")
 
 
 def test_a_gzip_file_that_is_cut_short_keeps_its_entries(machine):

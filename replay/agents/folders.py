@@ -42,7 +42,7 @@ def usual_folders(config: Config) -> list[Path]:
         folders += [flat, flat.parent / "archive/sessions"]
     for settings in (folder / "settings.json" for folder in pi):
         with suppress(OSError, ValueError, TypeError, KeyError):
-            chosen = Path(json.loads(settings.read_bytes())["sessionDir"]).expanduser()
+            chosen = Path(config.expanded(json.loads(settings.read_bytes())["sessionDir"]))
             if chosen.is_absolute():  # a relative one differs in each project
                 folders.append(chosen)
     return list(dict.fromkeys([*folders, config.recordings]))

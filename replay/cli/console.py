@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,8 +28,7 @@ def width() -> int | None:
     """None for a pipe or a file, where nothing should be cut."""
     import shutil
 
-    sized = sys.stdout.isatty() or "COLUMNS" in os.environ
-    return shutil.get_terminal_size().columns if sized else None
+    return shutil.get_terminal_size((80 if sys.stdout.isatty() else 0, 0)).columns or None
 
 
 def tell(*lines: str) -> None:

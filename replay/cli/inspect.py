@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
 
     from replay.deliver.fields import fields_of
     from replay.formats.bundle import Bundle
-    from replay.store.ingest import open_source
+    from replay.sources.files import open_source
 
     if not (is_url(args.file) or os.path.isfile(args.file)):
         raise UsageError(f"{args.file}: not a file")

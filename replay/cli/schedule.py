@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
     flags = ["--quiet", "--settings", str(settings), "--to", args.to]
     flags += [f"--destination={args.destination}"] if args.destination else []
     flags += ["--with-content"] if args.with_content else []
-    scheduler = schedulers.KINDS[args.kind or schedulers.usual_kind()](config)
+    scheduler = schedulers.KINDS[args.kind or schedulers.usual_kind(config)](config)
     job = schedulers.NightlyJob.of(flags, args.hour)
     text = scheduler.text(job)
     pinned.save(config, settings, args.to)

@@ -24,9 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if args.settings:
-        pinned.restore(args.settings)
-    config, dry_run = Config(), args.dry_run or args.fields
+    config = pinned.restored(args.settings) if args.settings else Config()
+    dry_run = args.dry_run or args.fields
     if args.resend and not dry_run:
         console.tell(
             "Sending again. Future AGI's hourly, session and user totals, and Langfuse's costs,"

@@ -53,5 +53,5 @@ def _moved(scope: Scope, link: Link, reader: Reader) -> bool:
         if not reading_works:
             ledger.go_back_to(kept)
     if reading_works:
-        job.store.watcher.note(f"The new keys are another account's. The old ledger is now {kept}")
+        job.watcher.note(f"The new keys are another account's. The old ledger is now {kept}")
     return reading_works

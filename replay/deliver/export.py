@@ -33,7 +33,7 @@ class Export(NamedTuple):
 def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
     with tempfile.TemporaryDirectory(prefix="export-", dir=job.store.folder) as scratch:
         sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
-        stays = live_stays(job.store.config, job.store.working_directories())
+        stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
             final = (
                 with_live_extension(batch.spans, stays).filter("final").select(table.SCHEMA.names())
@@ -46,9 +46,9 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
         with open_output(local) as file:
             if as_otlp_json:
                 manifest = bundle.new_manifest()
-                packer = Packer(JSON, project_resource(job.store.config.get("FI_PROJECT_NAME")))
+                packer = Packer(JSON, project_resource(job.config.get("FI_PROJECT_NAME")))
                 parts = bundle.describe(sorter.parts(), manifest)
-                for parcel in packer.parcels(parts, job.store.workers, one_trace=False):
+                for parcel in packer.parcels(parts, job.workers, one_trace=False):
                     file.write(packer.body(parcel) + b"\n")
             else:
                 manifest = bundle.write_bundle(file, sorter.parts())
@@ -57,7 +57,7 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
 
             remote.put(local, target)
     counts = manifest.sessions, manifest.spans, held_back, excluded
-    return Export(job.store.intake, *counts, manifest.content)
+    return Export(job.intake, *counts, manifest.content)
 
 
 class _Sorter:

@@ -54,11 +54,8 @@ class Client:
         session.verify = destination.ca_file or True
         session.cert = destination.client_files
         session.headers.update({"User-Agent": f"replay/{__version__}", **destination.headers})
-        bypass = config.get("no_proxy") or config.get("NO_PROXY")
         self._proxies = {
-            url: requests.utils.get_environ_proxies(url, no_proxy=bypass)
-            for url in (destination.url, destination.read_url)
-            if url
+            url: _proxies(config, url) for url in (destination.url, destination.read_url) if url
         }
 
     def close(self) -> None:
@@ -114,6 +111,17 @@ class Client:
             took = time.monotonic() - began
             self._debug(f"{method} {path or f'{len(body or ()):,} bytes'}: {told}, {took:.3f} s")
         return outcome
+
+
+def _proxies(config: Config, url: str) -> dict[str, str]:
+    def setting(name: str) -> str | None:
+        return config.get(name) or config.get(name.upper())
+
+    # With no list at all, requests would look for one in the process's own variables.
+    if requests.utils.should_bypass_proxies(url, setting("no_proxy") or ","):
+        return {}
+    schemes = ("http", "https", "all")
+    return {scheme: proxy for scheme in schemes if (proxy := setting(f"{scheme}_proxy"))}
 
 
 def _response(reply: requests.Response) -> Response | Failure:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.errors import ReplayError
 from replay.runtime import disk
-from replay.store.store import Family
+from replay.store.records import Family
 
 if TYPE_CHECKING:
     import polars as pl

@@ -14,24 +14,22 @@ from replay.deliver.scope import Scope
 class Link:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        store, destination, terms = scope.job.store, scope.destination, scope.terms
-        self._client = Client(destination, store.config, store.watcher)
+        job, destination, terms = scope.job, scope.destination, scope.terms
+        self._client = Client(destination, job.config, job.watcher)
         self._packer = Packer(destination.content_type, destination.resource)
         self.reader: Reader | None = None
         if destination.read_url and not terms.dry_run:
-            self.reader = Reader(self._client, scope.ledger, terms.retry_for, store.watcher)
+            self.reader = Reader(self._client, scope.ledger, terms.retry_for, job.watcher)
         #: One for each call of `send`, also if it raised.
         self.couriers: list[Courier] = []
 
     def send(self, batches: Iterable[pl.DataFrame]) -> Courier:
-        scope, store = self._scope, self._scope.job.store
+        scope, job = self._scope, self._scope.job
         courier = Courier(
-            self._client, self._packer, scope.ledger, scope.terms.retry_for, store.watcher
+            self._client, self._packer, scope.ledger, scope.terms.retry_for, job.watcher
         )
         self.couriers.append(courier)
-        courier.deliver(
-            self._packer.parcels(batches, store.workers, scope.destination.is_future_agi)
-        )
+        courier.deliver(self._packer.parcels(batches, job.workers, scope.destination.is_future_agi))
         return courier
 
     @property

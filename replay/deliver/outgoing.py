@@ -34,12 +34,12 @@ class _Rules(NamedTuple):
 
 
 def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterator[Outgoing]:
-    selection, store = job.selection, job.store
+    selection, config = job.selection, job.config
     # `shop/*` is meant to cover `shop` too.
-    exclude = [os.path.expanduser(re.sub(r"(/\*+)+/?$", "/", f)) for f in store.config.exclude]
+    exclude = [config.expanded(re.sub(r"(/\*+)+/?$", "/", f)) for f in config.exclude]
     exclude += [os.path.realpath(folder) for folder in exclude if os.path.isabs(folder)]
     rules = _Rules(
-        selection.start, selection.end, selection.agent, exclude, job.user, store.policy.gate
+        selection.start, selection.end, selection.agent, exclude, job.user, job.policy.gate
     )
     horizon = Horizon.at(job.began, settle)
     for done, batch in job.over_spans(partial(_pick, rules), families, horizon, title):

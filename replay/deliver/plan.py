@@ -8,7 +8,7 @@ from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
 from replay.model import ids
 from replay.model import spans as table
-from replay.model.lookup import looked_up
+from replay.model.columns import looked_up
 from replay.selection import END_OF_TIME
 
 col = pl.col

@@ -29,7 +29,7 @@ MAX_BLIND_ROUNDS = 2
 class Run:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._link, self._tally = scope, Link(scope), Tally()
-        self._ledger, self._watcher = scope.ledger, scope.job.store.watcher
+        self._ledger, self._watcher = scope.ledger, scope.job.watcher
         #: The ledger's requests up to this one were made by earlier runs.
         self._earlier = self._ledger.last_request()
 

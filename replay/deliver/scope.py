@@ -17,8 +17,8 @@ class Scope:
         #: None where live tracing is of no concern.
         self.stays: list[Stay] | None = None
         if destination.is_future_agi and not terms.include_live:
-            self.stays = live_stays(job.store.config, job.store.working_directories())
-        conditions = __version__, job.selection.agent, job.store.config.exclude, self.stays
+            self.stays = live_stays(job.config, job.store.working_directories())
+        conditions = __version__, job.selection.agent, job.config.exclude, self.stays
         #: All that decides which of a family's spans are due, the clock aside.
         self.signature = hashlib.sha256(repr(conditions).encode()).hexdigest()[:16]
 

@@ -11,8 +11,8 @@ from replay.job import Job
 
 
 def upload(job: Job, destination: Destination, terms: Terms) -> Account:
-    account = Account(repr(destination), terms.dry_run, job.store.intake)
-    with closing(Ledger(destination.ledger_file(job.store.config))) as ledger:
+    account = Account(repr(destination), terms.dry_run, job.intake)
+    with closing(Ledger(destination.ledger_file(job.config))) as ledger:
         scope = Scope(job, destination, ledger, terms)
         complete = scope.complete()
         has_open_questions = not terms.dry_run and (

@@ -55,7 +55,7 @@ def require_readable(destination: Destination) -> None:
 
 
 def verify(job: Job, destination: Destination, terms: Terms, repair: bool) -> Verification:
-    with closing(Ledger(destination.ledger_file(job.store.config))) as ledger, ledger.exclusive():
+    with closing(Ledger(destination.ledger_file(job.config))) as ledger, ledger.exclusive():
         scope = Scope(job, destination, ledger, terms)
         with closing(Link(scope)) as link:
             return _Check(scope, link).result(repair)
@@ -85,7 +85,7 @@ class _Check:
         if not error and counts["unreadable"]:
             kind = ReplayError if self.reader.keys_refused else TryLater
             error = kind(f"{counts['unreadable']} traces could not be read: {self.reader.failure}")
-        intake = scope.job.store.intake
+        intake = scope.job.intake
         failed = counts["missing"] > repaired or bool(intake.problems)
         return Verification(
             destination=repr(scope.destination),

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import msgspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from replay.errors import Unreadable
+from replay.errors import Unreadable, cause
 from replay.formats.jsonl import Parser
 from replay.formats.session import Block, Count, Entry, Message, Shape, Time
 
@@ -68,16 +66,25 @@ def journal_events(file: IO[bytes], torn: list[int]) -> Iterator[RawEvent]:
 
 def sealed_events(file: IO[bytes]) -> Iterator[RawEvent]:
     """Nothing, for a Parquet file that is not ours."""
-    parquet = pq.ParquetFile(file, page_checksum_verification=True)
-    if FORMAT_KEY in (parquet.metadata.metadata or {}):
-        check_format(int(parquet.metadata.metadata[FORMAT_KEY]))
-        for batch in parquet.iter_batches(columns=["type", "seq", "time", "data"]):
-            columns = batch["type"], batch["seq"], batch["time"].cast("int64"), batch["data"]
-            for kind, seq, time, data in zip(*(c.to_pylist() for c in columns), strict=True):
-                yield RawEvent(kind, seq, time, msgspec.Raw(data.encode()))
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        parquet = pq.ParquetFile(file, page_checksum_verification=True)
+        if FORMAT_KEY in (parquet.metadata.metadata or {}):
+            check_format(int(parquet.metadata.metadata[FORMAT_KEY]))
+            for batch in parquet.iter_batches(columns=["type", "seq", "time", "data"]):
+                columns = batch["type"], batch["seq"], batch["time"].cast("int64"), batch["data"]
+                for kind, seq, time, data in zip(*(c.to_pylist() for c in columns), strict=True):
+                    yield RawEvent(kind, seq, time, msgspec.Raw(data.encode()))
+    except pa.ArrowException as error:
+        raise Unreadable(cause(error)) from None
 
 
 def write_sealed(file: IO[bytes], events: list[RawEvent], redacted: Callable[[Any], Any]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     first = PAYLOAD.one(events[0].data) or Payload()
     check_format(first.format or FORMAT)
     data = (redacted(json.loads(bytes(event.data))) for event in events)

@@ -71,6 +71,7 @@ class Message(Shape):
     content: str | tuple[Block, ...] | None = None
     timestamp: Time | None = None
     tool_call_id: str | None = None
+    tool_name: str | None = None
     is_error: bool | None = None
     details: Raw = ABSENT
     api: str | None = None

@@ -1,7 +1,6 @@
-"""Classes a provider's error text, so that the text itself need not be kept."""
+"""The kinds of provider error. Its text is classed by these, so that it need not be kept."""
 
-import re
-
+MAX_ERROR_TEXT = 2000
 #: The first match wins. The recorder gets this table too, so patterns must also be JavaScript.
 ERROR_KINDS = {
     "aborted": r"^this operation was aborted\.?$",
@@ -13,9 +12,3 @@ ERROR_KINDS = {
     "network": r"\b(408|502|504)\b|network|connection|socket|timed? ?out|fetch failed|terminated"
     r"|econn|enotfound|eai_again|stream ended",
 }
-_PATTERNS = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in ERROR_KINDS.items()}
-
-
-def error_kind(message: str | None, status: int | None) -> str:
-    text = f"{status or ''} {message or ''}".strip()[:2000]
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), "other")

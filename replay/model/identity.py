@@ -13,8 +13,3 @@ def session_key(session_id: str, cwd: str | None) -> str:
 
 def trace_id(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]
-
-
-def call_tie(stamp: int, tokens: int) -> int:
-    """Equal for all copies of a call, and seldom for others. Sessions that share one are kin."""
-    return stamp << 20 | tokens & 0xFFFFF

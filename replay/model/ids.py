@@ -5,6 +5,9 @@ from hashlib import sha256
 import polars as pl
 
 from replay.model import spans
+from replay.model.tokens import TOKENS
+
+TIE_BASE = 2**20
 
 
 def _span_ids(texts: pl.Series) -> pl.Series:
@@ -44,7 +47,7 @@ fingerprint = pl.when(spans.total_tokens > 0).then(
         spans.call_stamp,
         _number(pl.col("provider")),
         _number(pl.col("model")),
-        *map(pl.col, spans.TOKENS),
+        *map(pl.col, TOKENS),
     )
 )
 #: Changes when a span that was already sent would now be sent differently, content aside.
@@ -53,3 +56,8 @@ digest = _mix(
     spans.total_tokens,
     pl.col("parent_span_id").str.slice(1).str.to_integer(base=16),
 )
+
+
+def call_tie(stamp: pl.Expr, tokens: pl.Expr) -> pl.Expr:
+    """Equal for all copies of a call, and seldom for others. Sessions that share one are kin."""
+    return pl.when(tokens > 0).then(stamp * TIE_BASE + tokens % TIE_BASE)

@@ -8,47 +8,41 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from replay.agents import AGENTS, Agent
-from replay.model.tokens import TOKENS as TOKENS
+from replay.model.columns import FLAG, REAL, TEXT, WHOLE, typed
+from replay.model.tokens import COSTS, TOKENS
 
-COSTS = ("cost", "cost_input", "cost_output", "cost_cache_read", "cost_cache_write")
 #: Parents before their children. A side call is a chat with a purpose.
 KINDS = ("session", "prompt", "turn", "chat", "tool")
 CONTENT_COLUMNS = ("input", "output", "error", "intent", "session_name", "workdir")
 
-
-def _all(dtype: pl.DataType, names: str) -> dict[str, pl.DataType]:
-    return dict.fromkeys(names.split(), dtype)
-
-
-_TEXT, _WHOLE, _FLAG = pl.String(), pl.Int64(), pl.Boolean()
 SCHEMA = pl.Schema(
     # Every span
-    _all(_TEXT, "trace_id span_id parent_span_id kind agent session_id user")
-    | _all(_WHOLE, "start end")
-    | _all(_FLAG, "subagent failed aborted incomplete estimated")
+    typed(TEXT, "trace_id span_id parent_span_id kind agent session_id user")
+    | typed(WHOLE, "start end")
+    | typed(FLAG, "subagent failed aborted incomplete estimated")
     # Prompts, turns and the spans in them
-    | _all(_TEXT, "provider model stop_reason")
-    | _all(_WHOLE, "prompt_index turn_index turn_seq attempts input_bytes output_bytes")
-    | {"first_input_bytes": _WHOLE, "live_extension": _FLAG}
+    | typed(TEXT, "provider model stop_reason")
+    | typed(WHOLE, "prompt_index turn_index turn_seq attempts input_bytes output_bytes")
+    | {"first_input_bytes": WHOLE, "live_extension": FLAG}
     # Chats
-    | dict.fromkeys(TOKENS, _WHOLE)
-    | dict.fromkeys(COSTS, pl.Float64())
-    | _all(_WHOLE, "reasoning_tokens ttft_ms http_status")
-    | _all(_TEXT, "purpose api response_model response_id thinking_level error_kind")
+    | dict.fromkeys(TOKENS, WHOLE)
+    | dict.fromkeys(COSTS, REAL)
+    | typed(WHOLE, "reasoning_tokens ttft_ms http_status")
+    | typed(TEXT, "purpose api response_model response_id thinking_level error_kind")
     # Tools
-    | _all(_TEXT, "tool call_id parent_call_id")
+    | typed(TEXT, "tool call_id parent_call_id")
     # What lies below a span
-    | _all(_WHOLE, "prompt_count turn_count chat_count tool_count tool_error_count")
+    | typed(WHOLE, "prompt_count turn_count chat_count tool_count tool_error_count")
     # Sessions
-    | _all(_WHOLE, "session_input_tokens session_output_tokens agent_depth")
-    | {"session_cost": pl.Float64(), "unmetered_times": pl.List(_WHOLE), "forked": _FLAG}
-    | _all(_TEXT, "version mode start_reason agent_id agent_name agent_parent")
-    | _all(_TEXT, "parent_session_id linked_trace_id linked_span_id")
-    | dict.fromkeys(CONTENT_COLUMNS, _TEXT)
+    | typed(WHOLE, "session_input_tokens session_output_tokens agent_depth")
+    | {"session_cost": REAL, "unmetered_times": pl.List(WHOLE), "forked": FLAG}
+    | typed(TEXT, "version mode start_reason agent_id agent_name agent_parent")
+    | typed(TEXT, "parent_session_id linked_trace_id linked_span_id")
+    | dict.fromkeys(CONTENT_COLUMNS, TEXT)
 )
 #: Columns that rebuilding adds, and that never leave the machine. `folders` has the working
 #: directory of every copy, with NUL between: empty if none is known, and null from a bundle.
-LOCAL_SCHEMA = pl.Schema({"family": _WHOLE, "cwd": _TEXT, "folders": _TEXT, "final": _FLAG})
+LOCAL_SCHEMA = pl.Schema({"family": WHOLE, "cwd": TEXT, "folders": TEXT, "final": FLAG})
 FULL_SCHEMA = pl.Schema(SCHEMA | LOCAL_SCHEMA)
 
 is_root = pl.col("kind") == "session"
@@ -87,11 +81,11 @@ def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFr
 def gated(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
     """All content put through the gate, or dropped if there is none."""
     if gate is None:
-        return spans.with_columns(pl.lit(None, _TEXT).alias(name) for name in CONTENT_COLUMNS)
+        return spans.with_columns(pl.lit(None, TEXT).alias(name) for name in CONTENT_COLUMNS)
 
     def through_gate(column: pl.Series) -> pl.Series:
         blocks = (column.slice(first, 10_000) for first in range(0, len(column), 10_000))
-        done = [pl.Series([text and gate(text) for text in block], dtype=_TEXT) for block in blocks]
+        done = [pl.Series([text and gate(text) for text in block], dtype=TEXT) for block in blocks]
         return pl.concat(done, rechunk=False).alias(column.name)
 
     return spans.with_columns(through_gate(spans[n]) for n in CONTENT_COLUMNS if spans[n].count())

@@ -3,9 +3,7 @@
 import hashlib
 import json
 import re
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +48,7 @@ def agents_found(config: Config) -> list[str]:
     return [
         agent
         for agent in AGENTS
-        if shutil.which(agent) or any(folder.is_dir() for folder in agent_folders(config, agent))
+        if config.program(agent) or any(folder.is_dir() for folder in agent_folders(config, agent))
     ]
 
 
@@ -63,7 +61,7 @@ def slot_of(config: Config, agent: str, project: Path | None) -> Slot:
 def failure_notes(config: Config) -> list[Path]:
     """The second serves when REPLAY_HOME is full or cannot be written."""
     name = hashlib.sha256(bytes(config.home)).hexdigest()[:12]
-    elsewhere = Path(tempfile.gettempdir(), f"replay-recorder-{name}.json")
+    elsewhere = config.temporary_folder / f"replay-recorder-{name}.json"
     return [config.home / "recorder-failure.json", elsewhere]
 
 

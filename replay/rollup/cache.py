@@ -6,13 +6,14 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from replay import __version__
 from replay.job import Job
+from replay.model.versions import SPAN_RULES
 from replay.rollup.fields import DIMENSIONS, MEASURES
 from replay.runtime import disk
 
 #: For another report that is filling the cache.
 WAIT_SECONDS = 600
+_NAME = f"rollup-rules-{SPAN_RULES}"
 _COLUMNS = (*DIMENSIONS, *MEASURES)
 _TABLES = f"""
     PRAGMA journal_mode = WAL;
@@ -25,9 +26,12 @@ _TABLES = f"""
 @contextmanager
 def cached_facts(job: Job, by_tool: bool = False) -> Iterator[sqlite3.Connection]:
     """A connection whose table `facts` covers just what the store holds."""
-    # Another version may count by other rules.
-    name = f"rollup-{__version__}{'-tools' if by_tool else ''}.sqlite"
-    with closing(_opened(job.store.folder / name)) as db:
+    file = job.store.folder / f"{_NAME}{'-tools' if by_tool else ''}.sqlite"
+    if not file.exists():
+        for outdated in file.parent.glob("rollup-*"):
+            if not outdated.name.startswith((f"{_NAME}.", f"{_NAME}-")):
+                outdated.unlink(missing_ok=True)
+    with closing(_opened(file)) as db:
         families = [family.id for family in job.store.families()]
         db.execute("BEGIN")
         if _known(db) != set(families):

@@ -17,7 +17,7 @@ class Reporter:
     def __init__(
         self, job: Job, where: Mapping[str, str | Sequence[str]], prices: Prices | None
     ) -> None:
-        self.job, self.intake = job, job.store.intake
+        self.job, self.intake = job, job.intake
         self._where, self._prices = resolve_filters(job, where), prices
 
     def usage(self, *by: str) -> Usage:

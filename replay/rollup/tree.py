@@ -118,7 +118,7 @@ def find_session(job: Job, wanted: str) -> str:
     matches = matches or [s for s in sessions if s[0].startswith(wanted)]
     matches = matches or [s for s in sessions if len(wanted) >= 8 and s[1].startswith(wanted)]
     if not matches:
-        searched = ", ".join(job.store.intake.searched)
+        searched = ", ".join(job.intake.searched)
         raise UsageError(f"no session matches {wanted!r}. Looked in: {searched}")
     if len(matches) > 1:
         listed = [f"  {name}  trace {trace[:12]}  {cwd or ''}" for name, trace, cwd, *_ in matches]

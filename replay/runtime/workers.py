@@ -64,8 +64,7 @@ def _cores() -> int:
 
 def _process_pool(count: int) -> Executor:
     """Forking saves a tenth of a first report, but is safe only before any thread has started."""
-    native_threads = "polars" in sys.modules or "replay.runtime.remote" in sys.modules
-    if sys.platform == "linux" and threading.active_count() == 1 and not native_threads:
+    if sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1:
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context
 
@@ -80,6 +79,7 @@ def _process_pool(count: int) -> Executor:
 
 
 def _start_worker(parent: int) -> None:
+    os.environ["POLARS_MAX_THREADS"] = "1"  # there is a process for each core already
     gc.disable()  # parsing makes no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,7 +1,6 @@
 """Saves what the shell has resolved, since a scheduler starts its jobs with next to nothing."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -34,13 +33,10 @@ def save(config: Config, file: Path, to: str) -> None:
     disk.write(file, json.dumps({"format": FORMAT, "variables": variables}, indent=1).encode())
 
 
-def restore(file: Path) -> None:
+def restored(file: Path) -> Config:
     """What was unset at the time is unset again."""
     try:
-        variables = json.loads(file.read_bytes())["variables"]
+        variables = dict(json.loads(file.read_bytes())["variables"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{file}: {cause(error)}. Run `replay schedule` again") from None
-    ours = re.compile("|".join([_FOR_ANY, *_FOR_BACKEND.values()]))
-    for name in list(filter(ours.fullmatch, os.environ)):
-        del os.environ[name]
-    os.environ.update(variables)
+    return Config(variables)

@@ -4,7 +4,6 @@ import os
 import plistlib
 import random
 import shlex
-import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
@@ -47,6 +46,18 @@ class Scheduler(ABC):
     def remove(self) -> bool:
         """False if no job was there."""
 
+    def _call(self, *command: str, text: str = "", harmless: str | None = None) -> str:
+        done = subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            errors="surrogateescape",
+            env=self.config.env | {"LC_ALL": "C"},
+        )
+        if done.returncode and not (harmless and harmless in done.stderr):
+            raise ReplayError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+        return done.stdout
+
 
 class Cron(Scheduler):
     def text(self, job: NightlyJob) -> str:
@@ -57,20 +68,20 @@ class Cron(Scheduler):
         self._save([*self._others(self._lines()), self.text(job)])
 
     def remove(self) -> bool:
-        lines = self._lines() if shutil.which("crontab") else []
+        lines = self._lines() if self.config.program("crontab") else []
         if changed := self._others(lines) != lines:
             self._save(self._others(lines))
         return changed
 
     def _lines(self) -> list[str]:
         """Any failure but an empty table stops us: saving would then wipe the user's jobs."""
-        return _call("crontab", "-l", harmless="no crontab").removesuffix("\n").split("\n")
+        return self._call("crontab", "-l", harmless="no crontab").removesuffix("\n").split("\n")
 
     def _others(self, lines: list[str]) -> list[str]:
         return [line for line in lines if not line.endswith(f"# {NAME}")]
 
     def _save(self, lines: list[str]) -> None:
-        _call("crontab", "-", text="\n".join([*lines, ""]).lstrip("\n"))
+        self._call("crontab", "-", text="\n".join([*lines, ""]).lstrip("\n"))
 
 
 class _Files(Scheduler):
@@ -121,11 +132,11 @@ class Systemd(_Files):
         return {folder / f"{NAME}.service": service, folder / f"{NAME}.timer": timer}
 
     def start(self) -> None:
-        _call("systemctl", "--user", "daemon-reload")
-        _call("systemctl", "--user", "enable", "--now", f"{NAME}.timer")
+        self._call("systemctl", "--user", "daemon-reload")
+        self._call("systemctl", "--user", "enable", "--now", f"{NAME}.timer")
 
     def stop(self) -> None:
-        _call("systemctl", "--user", "disable", "--now", f"{NAME}.timer")
+        self._call("systemctl", "--user", "disable", "--now", f"{NAME}.timer")
 
 
 class Launchd(_Files):
@@ -145,21 +156,21 @@ class Launchd(_Files):
         return {self._file: plistlib.dumps(agent).decode()}
 
     def start(self) -> None:
-        _call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._file))
+        self._call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._file))
 
     def stop(self) -> None:
-        _call("launchctl", "bootout", f"gui/{os.getuid()}/{NAME}")
+        self._call("launchctl", "bootout", f"gui/{os.getuid()}/{NAME}")
 
 
 KINDS: dict[str, type[Scheduler]] = {"cron": Cron, "systemd": Systemd, "launchd": Launchd}
 
 
-def usual_kind() -> str:
+def usual_kind(config: Config) -> str:
     if sys.platform == "darwin":
         return "launchd"
     return (
         "systemd"
-        if not shutil.which("crontab") and os.path.isdir("/run/systemd/system")
+        if not config.program("crontab") and os.path.isdir("/run/systemd/system")
         else "cron"
     )
 
@@ -167,16 +178,3 @@ def usual_kind() -> str:
 def remove_all(config: Config, but: Scheduler | None = None) -> list[str]:
     """Returns the kinds that had a job."""
     return [name for name, kind in KINDS.items() if kind is not type(but) and kind(config).remove()]
-
-
-def _call(*command: str, text: str = "", harmless: str | None = None) -> str:
-    done = subprocess.run(
-        command,
-        input=text,
-        capture_output=True,
-        errors="surrogateescape",
-        env=os.environ | {"LC_ALL": "C"},
-    )
-    if done.returncode and not (harmless and harmless in done.stderr):
-        raise ReplayError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
-    return done.stdout

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
 
-from replay.errors import cause
+from replay.errors import UsageError, cause
 
 JOURNAL_SUFFIX = ".journal"
 SESSION_HEADER = re.compile(rb'"type"\s*:\s*"session"')
@@ -20,10 +19,30 @@ def size_of(stamp: str) -> int:
     return int(stamp.partition(":")[0])
 
 
+def storable(path: str) -> str:
+    """A file's name need not be UTF-8, but SQLite and Parquet text must."""
+    return path if path.isascii() else path.encode(errors="backslashreplace").decode()
+
+
+def resolved(path: str) -> str:
+    """A PATH that the user gave, checked and made absolute."""
+    if is_url(path):
+        scheme, _, rest = path.partition("://")
+        if ":" in rest.partition("/")[0].rpartition("@")[0]:
+            raise UsageError(f"a {scheme}:// PATH must not hold credentials. Set them as variables")
+        return path
+    if not os.path.exists(path):
+        raise UsageError(f"{path}: no such file or folder")
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise UsageError(f"{path}: not a file or folder. Save a pipe's data to a file first")
+    return os.path.abspath(path)
+
+
 class Listing:
     """With `any_name`, every file is a candidate: bundles and copies are named as people like."""
 
-    def __init__(self, roots: Iterable[str], *, any_name: bool, skip: str) -> None:
+    def __init__(self, roots: list[str], *, any_name: bool, skip: str) -> None:
+        self.roots = roots
         self.stamps: dict[str, str] = {}
         self.problems: list[str] = []
         self._any_name = any_name

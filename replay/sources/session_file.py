@@ -1,115 +1,70 @@
 """Reads the files that Pi and omp write themselves."""
 
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import IO
 
+from replay.agents import AGENTS, PI
 from replay.errors import Unreadable
 from replay.formats.jsonl import Parser
-from replay.formats.session import Entry, Marker, milliseconds
+from replay.formats.session import Entry
 from replay.model.identity import UUID
-from replay.sources.places import place_of, time_in_name
-from replay.sources.transcript import Keep, Transcript
+from replay.sources.columns import Keep, Puller
+from replay.sources.headers import header_row, place_of, time_in_name
 
 NEWEST_FORMAT = 3
-_ENTRIES, _MARKER = Parser(Entry), Parser(Marker)
+_ENTRIES = Parser(Entry)
 
 
 def read_session_file(
-    file: IO[bytes], path: str, keep: Keep, found: list[Transcript], torn: list[int]
+    file: IO[bytes], path: str, keep: Keep, puller: Puller, torn: list[int]
 ) -> None:
-    """Adds to `found` as it goes, so that a file that breaks off keeps its readable part."""
-    reader = _Reader(path, keep, found)
+    """Pulls as it goes, so that a file that breaks off keeps its readable part."""
+    agent, begun = None, False
     for entries in _ENTRIES.blocks(file, torn):
-        reader.read(entries)
-        if not found:
+        agent = agent or next(filter(None, map(_writer, entries)), None)
+        for header, run in _runs(entries, path, begun):
+            if header:
+                puller.begin_copy(header_row(header, path), keep)
+                begun = True
+            if begun:
+                puller.headers[-1]["agent"] = (writer := AGENTS.get(agent or "", PI)).name
+                seconds = [e.timestamp.timestamp() if e.timestamp else None for e in run]
+                puller.add(run, seconds, writer)
+        if not begun:
             break
 
 
-class _Reader:
-    def __init__(self, path: str, keep: Keep, found: list[Transcript]) -> None:
-        self.path, self.keep, self.found = path, keep, found
-        #: Told by the first entry that only one of the agents writes.
-        self.agent: str | None = None
-        self.clock = 0
-        self.seen: dict[str | None, datetime | None] = {}
-        self.last_failure_id: str | None = None
+def _runs(
+    entries: list[Entry], path: str, begun: bool
+) -> Iterator[tuple[Entry | None, list[Entry]]]:
+    """Each header with the entries after it, as a file may hold several sessions."""
+    starts = [at for at, entry in enumerate(entries) if entry.type == "session" and entry.id]
+    before = entries[: starts[0]] if starts else entries
+    yield (None, before) if begun else _after_torn_header(before, path)
+    for start, end in pairwise([*starts, len(entries)]):
+        _require_known(entries[start])
+        yield entries[start], entries[start + 1 : end]
 
-    def read(self, entries: Iterable[Entry]) -> None:
-        seen, found = self.seen, self.found
-        for entry in entries:
-            if entry.type != "message" or not found:
-                self._begin_session(entry)
-                if not found:
-                    continue
-            if entry.id and entry.id in seen and seen[entry.id] == entry.timestamp:
-                continue  # a repeated line
-            seen[entry.id] = entry.timestamp
-            transcript, message = found[-1], entry.message
-            if not self.agent and (agent := _writer(entry)):
-                self.agent = agent
-                transcript.be(agent)
-            written = milliseconds(entry.timestamp) or (message and message.timestamp)
-            self.clock = written = written or self.clock
-            if message and entry.type in ("message", None):
-                transcript.add_message(message, written)
-                if message.stop_reason == "error":
-                    self.last_failure_id = entry.id
-            else:
-                self._read_other(transcript, entry)
 
-    def _begin_session(self, entry: Entry) -> None:
-        """Start a transcript at a header, or at the first message if the header was torn."""
-        if entry.type == "title":
-            self.agent = "omp"
-        elif entry.type == "session" or (entry.kind == "header" and not self.found):
-            version = entry.version or entry.v or 1
-            if version > NEWEST_FORMAT:
-                raise Unreadable(f"session format {version} is newer than this replay reads")
+def _after_torn_header(entries: list[Entry], path: str) -> tuple[Entry | None, list[Entry]]:
+    """Messages that come before any header are the session's that the file's name gives."""
+    for at, entry in enumerate(entries):
+        if entry.type == "session" or entry.kind == "header":
+            _require_known(entry)
             if entry.id:
-                self._add_transcript(entry)
+                return entry, entries[at + 1 :]
         elif entry.type == "message" and entry.message and entry.message.timestamp:
-            place = place_of(self.path)
+            place = place_of(path)
             if place.below or not UUID.fullmatch(place.session_id):
                 raise Unreadable("it has session entries, but no readable session header")
-            self._add_transcript(Entry(id=place.session_id, timestamp=time_in_name(self.path)))
+            return Entry(id=place.session_id, timestamp=time_in_name(path)), entries[at:]
+    return None, []
 
-    def _add_transcript(self, header: Entry) -> None:
-        self.found.append(Transcript(header, self.path, self.keep))
-        self.found[-1].be(self.agent)
-        self.seen.clear()
 
-    def _read_other(self, transcript: Transcript, entry: Entry) -> None:
-        match entry.type:
-            case "custom_message":
-                transcript.cued = transcript.cued or self.clock
-            case "model_change" if entry.model_id:
-                transcript.model = entry.provider, entry.model_id
-            case "model_change" if entry.model:
-                provider, _, model = entry.model.partition("/")
-                transcript.model = (provider, model) if model else (None, provider)
-            case "context_edit" if (
-                transcript.last_reply and entry.target_id == self.last_failure_id
-            ):
-                transcript.last_reply.retried = transcript.last_reply.stop_reason == "error"
-            case "session_info" if self.keep:
-                transcript.session.text = self.keep(entry.name) if entry.name else None
-            case "session_init":
-                transcript.session.subagent, transcript.session.agent_name = True, entry.agent
-            case "custom" if entry.custom_type in ("tool_execution_start", "session_exit"):
-                self._read_marker(transcript, entry, _MARKER.one(entry.data) or Marker())
-            case "compaction" | "branch_summary" | "usage" | "model_usage":
-                transcript.add_usage_entry(entry, self.clock)
-
-    def _read_marker(self, transcript: Transcript, entry: Entry, marker: Marker) -> None:
-        if entry.custom_type == "tool_execution_start":
-            started = milliseconds(marker.started_at) or self.clock
-            transcript.start_tool(marker.tool_call_id, started)
-        elif (step := transcript.last_step) and not step.exited:
-            step.exited = True
-            transcript.cued = None
-            if marker.pending_tool_calls:
-                step.run_ended = self.clock
+def _require_known(header: Entry) -> None:
+    if (version := header.version or header.v or 1) > NEWEST_FORMAT:
+        raise Unreadable(f"session format {version} is newer than this replay reads")
 
 
 def _writer(entry: Entry) -> str | None:
@@ -120,4 +75,4 @@ def _writer(entry: Entry) -> str | None:
         return "pi" if message.duration_ms is not None else None
     if entry.type == "model_change":
         return "pi" if entry.model_id else "omp" if entry.model else None
-    return "omp" if entry.type in ("session_init", "model_usage") else None
+    return "omp" if entry.type in ("title", "session_init", "model_usage") else None

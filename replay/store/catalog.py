@@ -1,96 +1,243 @@
-"""The store's index. It holds nothing that the sources and parts could not give again."""
+"""The store's index, and all its SQL. It holds nothing that sources and parts cannot give again."""
 
-import os
-import zlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from replay.errors import ReplayError
+from replay.model.versions import EVENT_RULES, SPAN_RULES
 from replay.runtime import disk
-from replay.store.records import FORMAT, Copy, Part
+from replay.store.records import FORMAT, Copy, Family, FileResult
 
-COPY_COLUMNS = ", ".join(Copy._fields)
-_TABLES = f"""
-    PRAGMA journal_mode = WAL;
+_COPY = ", ".join(Copy._fields)
+#: The step from each format to the next. A new catalog takes them all.
+_MIGRATIONS = (
+    """
     CREATE TABLE IF NOT EXISTS files (
         path TEXT PRIMARY KEY, stamp TEXT, form TEXT, gate TEXT, torn TEXT
     ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS parts (name TEXT PRIMARY KEY, stamp TEXT, rows INTEGER);
-    CREATE TABLE IF NOT EXISTS copies (family INTEGER, part TEXT, {COPY_COLUMNS}, UNIQUE (id));
+    CREATE TABLE IF NOT EXISTS copies (
+        family INTEGER, part TEXT, id, path, form, has_content, trace_id, ties, cwd, first, last,
+        rows, calls, UNIQUE (id)
+    );
     CREATE INDEX IF NOT EXISTS copies_by_path ON copies (path);
     CREATE INDEX IF NOT EXISTS copies_by_family ON copies (family, first, last, rows, trace_id);
-    CREATE TABLE IF NOT EXISTS state (linked INTEGER);
-"""
+    """,
+    """
+    ALTER TABLE files ADD COLUMN rules DEFAULT 1;
+    ALTER TABLE copies ADD COLUMN rules DEFAULT 1;
+    ALTER TABLE copies ADD COLUMN sought DEFAULT x'';
+    CREATE INDEX copies_by_cwd ON copies (cwd);
+    DROP TABLE IF EXISTS state;
+    CREATE TABLE state (linked_by INTEGER);  -- the SPAN_RULES of the families, while they hold
+    INSERT INTO state VALUES (NULL);
+    """,
+)
+_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
-class DamagedPart(Exception):
-    pass
+class KnownFile(NamedTuple):
+    #: None if it is to be read again: it had a problem, or other rules read it.
+    stamp: str | None
+    form: str | None
+    gate: str | None
+
+
+class Member(NamedTuple):
+    family: int
+    copy: int
+    part: str
+    form: str
+    has_content: bool
+    rows: int
+    rules: int
+
+
+class Kin(NamedTuple):
+    copy: int
+    family: int | None
+    ties: str
+    calls: bytes
+    sought: bytes
+
+
+class PartUse(NamedTuple):
+    name: str
+    of_bundle: bool
+    live_rows: int
+    rows: int
 
 
 class Catalog:
+    """Changes belong in a `transaction`, under the store's write lock."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.db = disk.database(folder / "catalog.sqlite", 60)
-        if self.version > FORMAT:
-            raise ReplayError(f"{folder} was written by a newer replay. Upgrade this one")
+        self._folder = folder
+        self._db = disk.database(folder / "catalog.sqlite", 60)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self._db
+
+    def take_snapshot(self) -> None:
+        self._db.execute("BEGIN")
+        self._all("SELECT 1 FROM sqlite_master LIMIT 1")
+
+    def drop_snapshot(self) -> None:
+        self._db.rollback()
+
+    def no_one_reads_an_older_state(self) -> bool:
+        """A checkpoint stops short of the log's end while any run holds an older snapshot."""
+        [(busy, logged, written)] = self._all("PRAGMA wal_checkpoint")
+        return bool(not busy and logged == written)
 
     @property
-    def version(self) -> int:
-        """0 until `create` has finished."""
-        return int(self.db.execute("PRAGMA user_version").fetchone()[0])
+    def format(self) -> int:
+        """0 for a catalog with no tables yet."""
+        [(found,)] = self._all("PRAGMA user_version")
+        if found > FORMAT:
+            raise ReplayError(f"{self._folder} was written by a newer replay. Upgrade this one")
+        return int(found)
 
-    def create(self, adopt: bool) -> None:
-        """Make the tables, and perhaps take in the parts that an earlier catalog left."""
-        self.db.executescript(_TABLES)
-        with self.db:
-            self.db.executescript("DELETE FROM state; INSERT INTO state VALUES (TRUE)")
-            for file in sorted(
-                self.folder.glob("*.parquet") if adopt else [], key=os.path.getmtime
-            ):
-                from replay.store.parts import copies_in
+    def migrate(self) -> None:
+        if steps := "".join(_MIGRATIONS[self.format :]):
+            self._all("PRAGMA journal_mode = WAL")
+            self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT")
 
-                try:
-                    self._register(file, copies_in(self.read_part(file.name)))
-                except DamagedPart:
-                    self.db.execute("REPLACE INTO parts VALUES (?, '', 0)", [file.name])
-            self.db.execute(f"PRAGMA user_version = {FORMAT}")
+    # Files
 
-    def add_part(self, part: Part) -> None:
-        """A part's name ends in its checksum."""
-        file = self.folder / f"{os.urandom(6).hex()}-{zlib.crc32(part.data):08x}.parquet"
-        disk.write(file, part.data)
-        self._register(file, part.copies)
-
-    def read_part(self, name: str) -> bytes:
-        try:
-            data = (self.folder / name).read_bytes()
-        except FileNotFoundError:
-            raise DamagedPart(name) from None
-        if not name.endswith(f"-{zlib.crc32(data):08x}.parquet"):
-            raise DamagedPart(name)
-        return data
-
-    def stamp_of(self, part: str) -> str | None:
-        try:
-            status = os.stat(os.path.join(self.folder, part))
-        except FileNotFoundError:
-            return None
-        return f"{status.st_size}:{status.st_mtime_ns}"
-
-    def copies(self, where: str, *values: object) -> list[Copy]:
-        rows = self.db.execute(f"SELECT {COPY_COLUMNS} FROM copies WHERE {where}", values)
-        return [Copy(*row) for row in rows]
-
-    def _register(self, file: Path, copies: list[Copy]) -> None:
-        rows = sum(copy.rows for copy in copies)
-        self.db.execute(
-            "REPLACE INTO parts VALUES (?, ?, ?)", [file.name, self.stamp_of(file.name), rows]
+    def files(self) -> dict[str, KnownFile]:
+        rows = self._all(
+            "SELECT path, IIF(rules = ?, stamp, NULL), form, gate FROM files", EVENT_RULES
         )
-        self.db.executemany(
-            f"INSERT INTO copies (part, {COPY_COLUMNS}) VALUES (?{', ?' * len(Copy._fields)})"
+        return {row[0]: KnownFile(*row[1:]) for row in rows}
+
+    def note_files(self, results: Iterable[FileResult]) -> None:
+        """A file with a problem gets no stamp, so that each run tries it, and names it, again."""
+        rows = (
+            (path, None if problem else stamp, form, gate, json.dumps(torn) if torn else None)
+            for path, stamp, form, gate, torn, problem in results
+        )
+        self._db.executemany(f"REPLACE INTO files VALUES (?, ?, ?, ?, ?, {EVENT_RULES})", rows)
+
+    def forget_files(self, paths: Iterable[str]) -> None:
+        self._all(f"DELETE FROM files WHERE path {_AMONG}", _listed(paths))
+
+    def torn_lines(self) -> dict[str, list[int]]:
+        rows = self._all("SELECT path, torn FROM files WHERE torn NOT NULL")
+        return {path: json.loads(lines) for path, lines in rows}
+
+    def count_skipped_files(self) -> int:
+        return int(
+            self._all("SELECT COUNT(*) FROM files WHERE stamp NOT NULL AND form IS NULL")[0][0]
+        )
+
+    # Parts
+
+    def part_stamps(self) -> dict[str, str | None]:
+        """Those in use. The others are kept until their files are deleted."""
+        return dict(self._all("SELECT name, stamp FROM parts WHERE rows NOT NULL"))
+
+    def known_parts(self) -> set[str]:
+        return {name for (name,) in self._all("SELECT name FROM parts")}
+
+    def add_part(self, name: str, stamp: str | None, copies: list[Copy]) -> None:
+        self._all("REPLACE INTO parts VALUES (?, ?, ?)", name, stamp, sum(c.rows for c in copies))
+        self._db.executemany(
+            f"INSERT INTO copies (part, {_COPY}) VALUES (?{', ?' * len(Copy._fields)})"
             " ON CONFLICT DO UPDATE SET part = excluded.part",
-            [(file.name, *copy) for copy in copies],
+            [(name, *copy) for copy in copies],
         )
-        self.mark_changed()
+        self._unlink_families()
 
-    def mark_changed(self) -> None:
-        self.db.execute("UPDATE state SET linked = FALSE")
+    def restamp_part(self, name: str, stamp: str | None) -> None:
+        """With no stamp, it is checked before it is used again."""
+        self._all("UPDATE parts SET stamp = ? WHERE name = ?", stamp or "", name)
+
+    def retire_unused_parts(self) -> list[str]:
+        self._all("UPDATE parts SET rows = NULL WHERE name NOT IN (SELECT part FROM copies)")
+        return [name for (name,) in self._all("SELECT name FROM parts WHERE rows IS NULL")]
+
+    def forget_parts(self, names: Iterable[str]) -> None:
+        self._all(f"DELETE FROM parts WHERE name {_AMONG}", _listed(names))
+
+    def part_uses(self) -> list[PartUse]:
+        """Oldest sessions first."""
+        rows = self._all(
+            "SELECT part, form = 'bundle', SUM(copies.rows), parts.rows"
+            " FROM copies JOIN parts ON name = part GROUP BY part ORDER BY MIN(first)"
+        )
+        return list(map(PartUse._make, rows))
+
+    # Copies
+
+    def has_copies(self) -> bool:
+        return bool(self._all("SELECT 1 FROM copies LIMIT 1"))
+
+    def copies_in(self, part: str) -> list[Copy]:
+        return list(map(Copy._make, self._all(f"SELECT {_COPY} FROM copies WHERE part = ?", part)))
+
+    def copies_from(self, paths: Iterable[str]) -> dict[str, list[Copy]]:
+        """By the part that holds them."""
+        found = defaultdict(list)
+        select = f"SELECT part, {_COPY} FROM copies WHERE path {_AMONG}"
+        for part, *copy in self._all(select, _listed(paths)):
+            found[part].append(Copy._make(copy))
+        return found
+
+    def drop_copies(self, copies: Iterable[Copy]) -> None:
+        self._drop(f"id {_AMONG}", _listed(copy.id for copy in copies))
+
+    def drop_copies_from(self, paths: Iterable[str]) -> None:
+        self._drop(f"path {_AMONG}", _listed(paths))
+
+    def _drop(self, condition: str, value: str) -> None:
+        if self._db.execute(f"DELETE FROM copies WHERE {condition}", [value]).rowcount > 0:
+            self._unlink_families()
+
+    def working_directories(self) -> list[str]:
+        return [cwd for (cwd,) in self._all("SELECT DISTINCT cwd FROM copies WHERE cwd NOT NULL")]
+
+    # Families
+
+    @property
+    def is_linked(self) -> bool:
+        return bool(self._all("SELECT linked_by IS ? FROM state", SPAN_RULES)[0][0])
+
+    def _unlink_families(self) -> None:
+        self._all("UPDATE state SET linked_by = NULL")
+
+    def kin(self) -> list[Kin]:
+        rows = self._all("SELECT id, family, ties, calls, sought FROM copies ORDER BY id")
+        return list(map(Kin._make, rows))
+
+    def link_families(self, moved: Iterable[tuple[int, int]]) -> None:
+        """`moved` has the family and the id of each copy whose family has changed."""
+        self._db.executemany("UPDATE copies SET family = ? WHERE id = ?", moved)
+        self._all("UPDATE state SET linked_by = ?", SPAN_RULES)
+
+    def families(self) -> list[Family]:
+        """Oldest first."""
+        rows = self._all(
+            "SELECT family, MIN(first), MAX(last), MIN(trace_id) FROM copies"
+            " GROUP BY family ORDER BY 2, 4"
+        )
+        return list(map(Family._make, rows))
+
+    def members(self, families: list[int]) -> list[Member]:
+        columns = "family, id, part, form, has_content, rows, rules"
+        rows = self._all(f"SELECT {columns} FROM copies WHERE family {_AMONG}", _listed(families))
+        return list(map(Member._make, rows))
+
+    def _all(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+
+def _listed(values: Iterable[object]) -> str:
+    return json.dumps(list(values))

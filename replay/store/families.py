@@ -1,20 +1,20 @@
 """Groups copies into families: the sessions that must be rebuilt together.
 
-Copies are kin if they are one session, if one names the other as its parent, or if they hold the
-same call. A family's id is a hash of its members, so it changes whenever their spans might.
+Copies are kin if they are one session, if one names the other, or if they hold the same call.
 """
 
-import hashlib
-import sqlite3
-from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 
 import polars as pl
-import pyarrow as pa
+
+from replay.model.versions import SPAN_RULES
+from replay.store.catalog import Kin
+from replay.store.records import id_of
 
 
-def assign_families(catalog: sqlite3.Connection) -> None:
-    copies = catalog.execute("SELECT id, family, ties, calls FROM copies ORDER BY id").fetchall()
+def moved_copies(copies: list[Kin]) -> Iterator[tuple[int, int]]:
+    """The new family and the id of each copy whose family is not what it was."""
     leaders = list(range(len(copies)))
 
     def leader(member: int) -> int:
@@ -23,27 +23,40 @@ def assign_families(catalog: sqlite3.Connection) -> None:
         return member
 
     holders: dict[str, int] = {}
-    pairs = _pairs_that_share_a_call([calls for *_, calls in copies])
-    for member, (_, _, ties, _) in enumerate(copies):
-        pairs += [(member, holders.setdefault(tie, member)) for tie in ties.split()]
+    pairs = _pairs_that_share_a_call(_Ties([copy.calls for copy in copies]))
+    for member, copy in enumerate(copies):
+        pairs += [(member, holders.setdefault(tie, member)) for tie in copy.ties.split()]
     for one, other in pairs:
         leaders[leader(one)] = leader(other)
 
-    members = defaultdict(list)
+    families = defaultdict(list)
     for member, copy in enumerate(copies):
-        members[leader(member)].append(copy)
-    for family in members.values():
-        digest = hashlib.sha256(array("q", [copy for copy, *_ in family])).digest()
-        family_id = int.from_bytes(digest[:8]) >> 1
-        if moved := [(family_id, copy) for copy, was, *_ in family if was != family_id]:
-            catalog.executemany("UPDATE copies SET family = ? WHERE id = ?", moved)
+        families[leader(member)].append(copy)
+    for members in families.values():
+        family = id_of(SPAN_RULES, [member.copy for member in members])
+        yield from ((family, member.copy) for member in members if member.family != family)
 
 
-def _pairs_that_share_a_call(calls: list[bytes]) -> list[tuple[int, int]]:
-    data = b"".join(calls)
-    ties = pl.Series(pa.Array.from_buffers(pa.int64(), len(data) // 8, [None, pa.py_buffer(data)]))
-    ends = pl.Series([len(blob) // 8 for blob in calls], dtype=pl.Int64).cum_sum()
-    ordered = ties.sort()  # far leaner than `is_duplicated`, and nearly in order already
-    shared = ties.is_in(ordered.filter(ordered == ordered.shift()).implode()).arg_true()
-    holders = pl.DataFrame({"tie": ties[shared], "member": ends.search_sorted(shared, "right")})
-    return holders.select("member", first=pl.min("member").over("tie")).unique().rows()
+class _Ties:
+    """The call ties of all copies, in one column."""
+
+    def __init__(self, blobs: list[bytes]) -> None:
+        data = pl.Series([b"".join(blobs)])
+        self._ends = pl.Series([len(blob) // 8 for blob in blobs], dtype=pl.Int64).cum_sum()
+        self.all = pl.Series(dtype=pl.Int64)
+        if count := sum(map(len, blobs)) // 8:
+            self.all = data.bin.reinterpret(dtype=pl.Array(pl.Int64, count)).explode()
+
+    def with_holders(self, which: pl.Series) -> pl.DataFrame:
+        rows = which.arg_true()
+        return pl.DataFrame(
+            {"tie": self.all[rows], "member": self._ends.search_sorted(rows, "right")}
+        )
+
+
+def _pairs_that_share_a_call(calls: _Ties) -> list[tuple[int, int]]:
+    ordered = calls.all.sort()  # far leaner than `is_duplicated`, and nearly in order already
+    shared = calls.with_holders(
+        calls.all.is_in(ordered.filter(ordered == ordered.shift()).implode())
+    )
+    return shared.select("member", first=pl.min("member").over("tie")).unique().rows()

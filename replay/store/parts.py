@@ -1,92 +1,47 @@
-"""Parts are immutable, and describe themselves, so that a lost catalog can be made again."""
+"""The store's Parquet files. They never change, and each name ends in its file's checksum."""
 
-from collections.abc import Sequence
-from itertools import repeat
+import os
+import zlib
+from pathlib import Path
 
-import msgspec
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from replay.errors import ReplayError
-from replay.model import events
-from replay.store.records import FORMAT, Copy, Part
-
-_ARROW_TYPES: dict[object, pa.DataType] = {
-    int: pa.int64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    str: pa.string(),
-    list[str]: pa.list_(pa.string()),
-}
-_FEW_VALUES = [
-    *("copy", "kind", "provider", "model", "api", "stop_reason", "tool", "suffix"),
-    # Those of a bundle's spans
-    *("trace_id", "session_id", "agent", "user", "prompt_index", "turn_index", "tool_count"),
-]
-_FORMAT_KEY, _COPIES_KEY = b"replay.store.format", b"replay.store.copies"
+from replay.runtime import disk
+from replay.store.catalog import Catalog
+from replay.store.records import Part
 
 
-class EventRows:
-    """Gathers the events of many copies into one table."""
-
-    def __init__(self) -> None:
-        self._rows: list[list[tuple[object, ...]]] = [[] for _ in events.KINDS]
-        self._copies: list[list[int]] = [[] for _ in events.KINDS]
-
-    def add(self, copy: int, groups: Sequence[Sequence[events.Event]]) -> None:
-        for rows, copies, group in zip(self._rows, self._copies, groups, strict=True):
-            rows.extend(map(msgspec.structs.astuple, group))
-            copies.extend(repeat(copy, len(group)))
-
-    def table(self) -> pa.Table:
-        tables = []
-        for kind, rows, copies in zip(events.KINDS, self._rows, self._copies, strict=True):
-            columns = {
-                "copy": pa.array(copies, pa.int64()),
-                "kind": pa.repeat(kind.__name__, len(rows)),
-            }
-            # A column with no value is left out, and half are: few fields are in every source.
-            for name, values in zip(kind.__struct_fields__, zip(*rows, strict=True), strict=False):
-                column = pa.array(values, _ARROW_TYPES[events.COLUMNS[name]])
-                if column.null_count < len(rows):
-                    columns[name] = column
-            tables.append(pa.table(columns))
-        return pa.concat_tables(tables, promote_options="default")
+class DamagedPart(Exception):
+    pass
 
 
-def pack(table: pa.Table, copies: list[Copy], compression: str = "snappy") -> Part:
-    sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(
-        sink,
-        table.schema,
-        compression=compression,
-        use_dictionary=_FEW_VALUES,
-        write_statistics=False,
-        store_schema=False,
-    ) as writer:
-        writer.write_table(table)
-        described = msgspec.json.encode(copies)
-        writer.add_key_value_metadata({_FORMAT_KEY: str(FORMAT), _COPIES_KEY: described})
-    return Part(sink.getvalue().to_pybytes(), copies)
+class Parts:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
+    def unknown_to(self, catalog: Catalog) -> list[str]:
+        """Left by a run that was killed, or by one that came after this catalog was backed up."""
+        there = {name for name in os.listdir(self.folder) if name.endswith(".parquet")}
+        return sorted(there - catalog.known_parts())
 
-def copies_in(data: bytes) -> list[Copy]:
-    metadata = pq.read_metadata(pa.BufferReader(data)).metadata
-    if int(metadata[_FORMAT_KEY]) > FORMAT:
-        raise ReplayError("the store was written by a newer replay. Upgrade this one")
-    return msgspec.json.decode(metadata[_COPIES_KEY], type=list[Copy])
+    def changed_since(self, catalog: Catalog) -> list[str]:
+        return [name for name, was in catalog.part_stamps().items() if self.stamp_of(name) != was]
 
+    def stamp_of(self, name: str) -> str | None:
+        try:
+            status = os.stat(os.path.join(self.folder, name))
+        except FileNotFoundError:
+            return None
+        return f"{status.st_size}:{status.st_mtime_ns}"
 
-def merge(parts: list[Part]) -> Part:
-    """One part with just the listed copies of several."""
-    import pyarrow.compute as pc
+    def add(self, part: Part, catalog: Catalog) -> None:
+        name = f"{os.urandom(6).hex()}-{zlib.crc32(part.data):08x}.parquet"
+        disk.write(self.folder / name, part.data)
+        catalog.add_part(name, self.stamp_of(name), part.copies)
 
-    tables = []
-    for part in parts:
-        table = pq.ParquetFile(pa.BufferReader(part.data)).read()
-        wanted = pa.array([copy.id for copy in part.copies], pa.int64())
-        tables.append(table.filter(pc.is_in(table["copy"], wanted)))
-    return pack(
-        pa.concat_tables(tables, promote_options="default"),
-        [copy for part in parts for copy in part.copies],
-    )
+    def read(self, name: str) -> bytes:
+        try:
+            data = (self.folder / name).read_bytes()
+        except FileNotFoundError:
+            raise DamagedPart(name) from None
+        if not name.endswith(f"-{zlib.crc32(data):08x}.parquet"):
+            raise DamagedPart(name)
+        return data

@@ -1,13 +1,15 @@
 """What the catalog notes of files, and of the sessions in them."""
 
+import hashlib
 from typing import NamedTuple
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Copy(NamedTuple):
-    """One session, as one file tells it."""
+    """One session, as one reading of one file tells it. Format 1 lacks the last two fields."""
 
+    #: Differs whenever its events might.
     id: int
     path: str
     #: `session`, `recording` or `bundle`.
@@ -20,8 +22,12 @@ class Copy(NamedTuple):
     first: int
     last: int
     rows: int
-    #: `identity.call_tie` of each call with tokens, as 64-bit integers.
+    #: `ids.call_tie` of each call with tokens, as 64-bit integers.
     calls: bytes
+    #: The `EVENT_RULES` that it was read by.
+    rules: int = 1
+    #: The same of each usage entry that may repeat a session which it does not name.
+    sought: bytes = b""
 
 
 class Part(NamedTuple):
@@ -43,6 +49,14 @@ class FileResult(NamedTuple):
     problem: str | None
 
 
-def storable(path: str) -> str:
-    """A file's name need not be UTF-8, but SQLite and Parquet text must."""
-    return path if path.isascii() else path.encode(errors="backslashreplace").decode()
+class Family(NamedTuple):
+    """Copies that must be rebuilt together. Its id differs whenever its spans might."""
+
+    id: int
+    first: int
+    last: int
+    trace_id: str
+
+
+def id_of(*facts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8]) >> 1

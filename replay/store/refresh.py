@@ -1,97 +1,69 @@
-"""Brings a store up to date with the files that were found."""
+"""Brings a store up to date with the files that were found, under its write lock."""
 
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from replay.runtime.watcher import Watcher
-from replay.sources.discovery import JOURNAL_SUFFIX, size_of
+from replay.sources.content import ContentPolicy
+from replay.sources.discovery import JOURNAL_SUFFIX, size_of, storable
 from replay.store.catalog import Catalog
-from replay.store.content import ContentPolicy
-from replay.store.records import FileResult, storable
+from replay.store.parts import Parts
+from replay.store.records import FileResult, Part
 
 if TYPE_CHECKING:
     from replay.runtime.workers import Workers
 
-CHUNK_BYTES = 24 << 20
+CHUNK_BYTES = 48 << 20
 #: What opening a file costs, as the bytes that could be parsed meanwhile.
 FILE_OVERHEAD = 16 << 10
+Files = list[tuple[str, str]]
+#: Takes paths with their stamps, and yields what some of them held at a time.
+Reader = Callable[[Files], Iterator[tuple[list[FileResult], list[Part]]]]
 
 
 class Changes:
     """How the store differs from the files. Working that out reads neither."""
 
-    def __init__(self, catalog: Catalog, stamps: dict[str, str], policy: ContentPolicy) -> None:
+    def __init__(
+        self, catalog: Catalog, parts: Parts, stamps: dict[str, str], policy: ContentPolicy
+    ) -> None:
         known = {
             path: None if policy.allows(form) and gate != policy.signature else stamp
-            for path, stamp, form, gate in catalog.db.execute(
-                "SELECT path, stamp, form, gate FROM files"
-            )
+            for path, (stamp, form, gate) in catalog.files().items()
         }
         self.to_read = [
             (path, stamp) for path, stamp in stamps.items() if known.pop(storable(path), 0) != stamp
         ]
         self.gone = list(known)
-        self.suspect_parts = [
-            name
-            for name, stamp in catalog.db.execute("SELECT name, stamp FROM parts")
-            if catalog.stamp_of(name) != stamp
-        ]
-        self.linked = bool(catalog.db.execute("SELECT linked FROM state").fetchone()[0])
+        self._upkeep_due = bool(
+            parts.changed_since(catalog) or parts.unknown_to(catalog) or not catalog.is_linked
+        )
 
     def __bool__(self) -> bool:
-        return bool(self.to_read or self.gone or self.suspect_parts or not self.linked)
+        return bool(self.to_read or self.gone or self._upkeep_due)
 
 
-def forget(catalog: Catalog, paths: list[str], keep_sessions: bool) -> None:
-    """A journal that is gone has become a recording, so its session is never worth keeping."""
-    dropped = [[path] for path in paths if not keep_sessions or path.endswith(JOURNAL_SUFFIX)]
-    with catalog.db as db:
-        db.executemany("DELETE FROM files WHERE path = ?", [[path] for path in paths])
-        if db.executemany("DELETE FROM copies WHERE path = ?", dropped).rowcount > 0:
-            catalog.mark_changed()
-
-
-def read_files(
-    catalog: Catalog,
-    files: list[tuple[str, str]],
-    policy: ContentPolicy,
-    keep_sessions: bool,
-    workers: "Workers",
-    watcher: Watcher,
-) -> Iterator[FileResult]:
-    """Each chunk is committed as it comes, so an interrupted run keeps what it has read."""
-    from replay.store.ingest import ingest
-
+def read_in_chunks(
+    policy: ContentPolicy, workers: "Workers", watcher: Watcher, files: Files
+) -> Iterator[tuple[list[FileResult], list[Part]]]:
     with watcher.stage("Reading", len(files)) as advance:
-        for results, parts in workers.parse(partial(ingest, policy), list(_chunks(files))):
-            with catalog.db as db:
-                if keep_sessions:  # a session that another has overwritten stays, too
-                    replaced = [
-                        (copy.path, copy.trace_id) for part in parts for copy in part.copies
-                    ]
-                    db.executemany("DELETE FROM copies WHERE path = ? AND trace_id = ?", replaced)
-                else:
-                    db.executemany("DELETE FROM copies WHERE path = ?", [[r.path] for r in results])
-                for part in parts:
-                    catalog.add_part(part)
-                db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", map(_file_row, results))
-                catalog.mark_changed()
+        for results, parts in workers.parse(partial(_ingest, policy), list(_chunks(files))):
+            yield results, parts
             import_module("polars")  # it is needed next, so load it while the workers read
             advance(len(results))
-            yield from results
 
 
-def _file_row(result: FileResult) -> tuple[str | None, ...]:
-    """A file with a problem gets no stamp, so that each run tries it, and names it, again."""
-    path, stamp, form, gate, torn, problem = result
-    return path, None if problem else stamp, form, gate, json.dumps(torn) if torn else None
+def _ingest(policy: ContentPolicy, files: Files) -> tuple[list[FileResult], list[Part]]:
+    """Polars starts threads when it is imported, so that must wait until the workers are forked."""
+    from replay.store.ingest import ingest
+
+    return ingest(policy, files)
 
 
-def _chunks(files: list[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+def _chunks(files: Files) -> Iterator[Files]:
     """Names begin with the time, so this order puts sessions of the same days in one part."""
     chunk, size = [], 0
     for path, stamp in sorted(files, key=lambda file: os.path.basename(file[0])):
@@ -102,3 +74,32 @@ def _chunks(files: list[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def replace_readings(
+    catalog: Catalog, parts: Parts, results: list[FileResult], read: list[Part]
+) -> None:
+    """For a store that covers only what is in its files now."""
+    catalog.drop_copies_from(result.path for result in results)
+    for part in read:
+        parts.add(part, catalog)
+
+
+def add_readings(catalog: Catalog, parts: Parts, read: list[Part]) -> None:
+    """For a store that loses nothing: an earlier reading gives way only to what the latest has."""
+    from replay.store.remains import remains, source_of
+
+    latest = [copy for part in read for copy in part.copies]
+    sessions, ids = {(source_of(c.path), c.trace_id) for c in latest}, {c.id for c in latest}
+    paths = {copy.path for copy in latest}
+    paths |= {path.removesuffix(".parquet") + JOURNAL_SUFFIX for path in paths}
+    for name, copies in catalog.copies_from(paths).items():
+        earlier = [
+            c for c in copies if (source_of(c.path), c.trace_id) in sessions and c.id not in ids
+        ]
+        catalog.drop_copies(earlier)
+        earlier = [copy for copy in earlier if copy.form != "bundle"]
+        if earlier and (lost := remains(Part(parts.read(name), earlier), read)):
+            parts.add(lost, catalog)
+    for part in read:
+        parts.add(part, catalog)

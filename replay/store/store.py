@@ -1,40 +1,31 @@
 """One store for the usual folders, and a disposable one for each set of PATHs."""
 
 import hashlib
-import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from replay.agents.folders import usual_folders
-from replay.config import Config
-from replay.errors import ReplayError, TryLater, UsageError, cause
+from replay.errors import ReplayError, TryLater, cause
 from replay.runtime import disk
-from replay.runtime.watcher import Watcher
-from replay.sources.discovery import JOURNAL_SUFFIX, Listing, is_url
-from replay.store import refresh
-from replay.store.catalog import Catalog, DamagedPart
-from replay.store.content import ContentPolicy
-from replay.store.records import storable
+from replay.sources.content import ContentPolicy
+from replay.sources.discovery import Listing, storable
+from replay.store import upkeep
+from replay.store.catalog import Catalog
+from replay.store.parts import DamagedPart, Parts
+from replay.store.records import FORMAT, Family
+from replay.store.refresh import Changes, Reader, add_readings, replace_readings
 
 if TYPE_CHECKING:
-    from replay.runtime.workers import Workers
     from replay.store.batches import Batch
 
 LOCK_SECONDS = 60
 KEPT_PATH_STORES = 8
 PATH_STORE_GRACE_SECONDS = 86_400
-
-
-class Family(NamedTuple):
-    id: int
-    first: int
-    last: int
-    trace_id: str
+#: Lists the files, given the working directories of the sessions that are known so far.
+Search = Callable[[list[str]], Listing]
 
 
 class Intake(NamedTuple):
@@ -56,147 +47,129 @@ class Intake(NamedTuple):
 
 
 class Store:
-    """Up to date once entered, and from then on a snapshot that other runs do not disturb."""
+    """After `refresh`, a snapshot that other runs do not disturb."""
 
-    def __init__(
-        self,
-        config: Config,
-        paths: list[str],
-        policy: ContentPolicy,
-        watcher: Watcher,
-        scheduler: str | None = None,
-    ) -> None:
-        self.config, self.policy, self.watcher = config, policy, watcher
-        self._scheduler = scheduler
+    def __init__(self, stores: Path, paths: list[str]) -> None:
+        #: The usual store keeps whatever it has once read.
         self.is_usual = not paths
-        self._roots = sorted(set(map(_resolved, paths))) or list(map(str, usual_folders(config)))
-        name = "paths-" + hashlib.sha256(repr(self._roots).encode()).hexdigest()[:16]
-        self.folder = config.home / "store" / ("usual" if self.is_usual else name)
-        self._exits = ExitStack()
-
-    def __enter__(self) -> "Store":
-        with ExitStack() as on_failure:
-            on_failure.push(self._exits)
-            if self._scheduler:
-                self.workers  # noqa: B018 - an unreachable cluster is told at once
-            listing = self._list()
-            self._prepare_folder()
-            try:
-                self.intake = self._refresh(listing)
-            except (sqlite3.DatabaseError, DamagedPart) as error:
-                if not self._recover_from(error):
-                    raise
-                self.intake = self._refresh(listing)
-            on_failure.pop_all()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._exits:
-            if error and self._recover_from(error):
-                raise TryLater(f"a file in {self.folder} was damaged. The next run rebuilds it")
-
-    @cached_property
-    def workers(self) -> "Workers":
-        if self._scheduler:
-            from replay.runtime.cluster import Cluster
-
-            return self._exits.enter_context(closing(Cluster(self._scheduler)))
-        from replay.runtime.workers import Workers
-
-        return Workers()
-
-    def families(self) -> list[Family]:
-        """Oldest first."""
-        rows = self._catalog.db.execute(
-            "SELECT family, MIN(first), MAX(last), MIN(trace_id) FROM copies"
-            " GROUP BY family ORDER BY 2, 4"
-        )
-        return list(map(Family._make, rows))
-
-    def working_directories(self) -> list[str]:
-        rows = self._catalog.db.execute("SELECT DISTINCT cwd FROM copies WHERE cwd NOT NULL")
-        return [cwd for (cwd,) in rows]
-
-    def batches(self, families: list[int], whole_spans: bool) -> Iterator["Batch"]:
-        from replay.store.batches import batches
-
-        return batches(self._catalog, families, self.policy, whole_spans)
-
-    def _list(self) -> Listing:
-        recordings = self.config.recordings
-        if recordings.is_dir() and any(n.endswith(JOURNAL_SUFFIX) for n in os.listdir(recordings)):
-            from replay.recorder.sealing import seal_abandoned
-
-            seal_abandoned(self.config, self.watcher)
-        return Listing(self._roots, any_name=not self.is_usual, skip=str(self.folder.parent))
-
-    def _prepare_folder(self) -> None:
+        name = "paths-" + hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
+        self.folder = stores / ("usual" if self.is_usual else name)
         if not self.is_usual and not self.folder.exists():
-            _drop_old_path_stores(self.folder.parent)
+            _drop_old_path_stores(stores)
         try:
             os.utime(disk.private_folder(self.folder))
         except OSError as error:
             raise ReplayError(
                 f"REPLAY_HOME cannot be used: {error.filename}: {cause(error)}"
             ) from None
+        self._parts = Parts(self.folder)
+        self._opened = ExitStack()
 
-    def _refresh(self, listing: Listing) -> Intake:
-        self._catalog = catalog = Catalog(self.folder)
-        self._exits.callback(catalog.db.close)
-        problems, files_read = list(listing.problems), 0
-        catalog.db.execute("BEGIN")
-        if not catalog.version or refresh.Changes(catalog, listing.stamps, self.policy):
-            catalog.db.rollback()
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._opened:
+            if error and self._recover_from(error):
+                raise TryLater(f"a file in {self.folder} was damaged. The next run rebuilds it")
+
+    def refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
+        try:
+            return self._refresh(search, policy, read)
+        except (sqlite3.DatabaseError, DamagedPart) as error:
+            if not self._recover_from(error):
+                raise
+            return self._refresh(search, policy, read)
+
+    def families(self) -> list[Family]:
+        """Oldest first."""
+        return self._catalog.families()
+
+    def working_directories(self) -> list[str]:
+        return self._catalog.working_directories()
+
+    def batches(
+        self, families: list[int], policy: ContentPolicy, whole_spans: bool
+    ) -> Iterator["Batch"]:
+        from replay.store.batches import batches
+
+        return batches(self._catalog, self._parts, families, policy, whole_spans)
+
+    def _refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
+        self._catalog = catalog = self._opened.enter_context(closing(Catalog(self.folder)))
+        files_read = 0
+        if catalog.format < FORMAT:
             with self._writing():
-                files_read = self._update(listing.stamps, problems)
-                catalog.db.execute("BEGIN")
-                catalog.db.execute("SELECT * FROM state").fetchall()  # takes the snapshot
-        files = catalog.db.execute(
-            "SELECT path, torn FROM files WHERE stamp NOT NULL AND form IS NULL OR torn NOT NULL"
-        ).fetchall()
-        torn = {path: json.loads(lines) for path, lines in files if lines}
-        skipped = len(files) - len(torn)
-        found = bool(catalog.db.execute("SELECT 1 FROM copies LIMIT 1").fetchall())
-        return Intake(self._roots, len(listing.stamps), files_read, skipped, torn, problems, found)
+                catalog.migrate()
+        catalog.take_snapshot()
+        listing = search(catalog.working_directories())
+        problems: list[str] = []
+        if Changes(catalog, self._parts, listing.stamps, policy):
+            catalog.drop_snapshot()
+            with self._writing():
+                self._mend_parts(listing, problems)
+                files_read = self._update(listing, policy, read, problems)
+                self._tidy()
+                catalog.take_snapshot()
+        return Intake(
+            *(listing.roots, len(listing.stamps), files_read, catalog.count_skipped_files()),
+            *(catalog.torn_lines(), [*listing.problems, *problems], catalog.has_copies()),
+        )
 
-    def _update(self, stamps: dict[str, str], problems: list[str]) -> int:
-        catalog = self._catalog
-        if not catalog.version:
-            catalog.create(adopt=self.is_usual)
-        changes = refresh.Changes(catalog, stamps, self.policy)
-        if changes.suspect_parts:
-            from replay.store.upkeep import drop_damaged
+    def _mend_parts(self, listing: Listing, problems: list[str]) -> None:
+        catalog, parts = self._catalog, self._parts
+        strange = parts.unknown_to(catalog)
+        if self.is_usual:
+            upkeep.adopt(catalog, parts, strange)
+        else:
+            with catalog.transaction():
+                for name in strange:  # known, and so swept
+                    catalog.add_part(name, parts.stamp_of(name), [])
+        suspects = parts.changed_since(catalog)
+        lost = list(
+            upkeep.drop_damaged(catalog, parts, suspects, set(map(storable, listing.stamps)))
+        )
+        problems += lost if self.is_usual else []
 
-            lost = list(drop_damaged(catalog, changes.suspect_parts, set(map(storable, stamps))))
-            problems += lost if self.is_usual else []
-            changes = refresh.Changes(catalog, stamps, self.policy)
-        refresh.forget(catalog, changes.gone, self.is_usual)
-        for result in refresh.read_files(
-            catalog, changes.to_read, self.policy, self.is_usual, self.workers, self.watcher
-        ):
-            if result.problem:
-                problems.append(f"{result.path}: {result.problem}")
-
-        from replay.store import families, upkeep
-
-        upkeep.compact(catalog)
-        with catalog.db as db:
-            families.assign_families(db)
-            db.execute("UPDATE state SET linked = TRUE")
-        upkeep.sweep(catalog)
+    def _update(
+        self, listing: Listing, policy: ContentPolicy, read: Reader, problems: list[str]
+    ) -> int:
+        """Each chunk is committed as it comes, so an interrupted run keeps what it has read."""
+        catalog, parts = self._catalog, self._parts
+        changes = Changes(catalog, parts, listing.stamps, policy)
+        with catalog.transaction():
+            catalog.forget_files(changes.gone)
+            catalog.drop_copies_from([] if self.is_usual else changes.gone)
+        for results, found in read(changes.to_read):
+            with catalog.transaction():
+                if self.is_usual:
+                    add_readings(catalog, parts, found)
+                else:
+                    replace_readings(catalog, parts, results, found)
+                catalog.note_files(results)
+            problems += [f"{r.path}: {r.problem}" for r in results if r.problem]
         return len(changes.to_read)
+
+    def _tidy(self) -> None:
+        from replay.store import families
+
+        catalog = self._catalog
+        upkeep.compact(catalog, self._parts)
+        if not catalog.is_linked:
+            with catalog.transaction():
+                catalog.link_families(families.moved_copies(catalog.kin()))
+        upkeep.sweep(catalog, self._parts)
 
     def _recover_from(self, error: BaseException) -> bool:
         """Arrange for what is damaged to be made again. False for any other kind of error."""
         if isinstance(error, DamagedPart):
-            self._catalog.db.rollback()
-            with self._catalog.db as db:
-                db.execute("UPDATE parts SET stamp = '' WHERE name = ?", [str(error)])
+            self._catalog.drop_snapshot()
+            with self._catalog.transaction():
+                self._catalog.restamp_part(str(error), None)
             return True
         if not disk.is_corruption(error):
             return False
-        if hasattr(self, "_catalog"):
-            self._catalog.db.close()
+        self._opened.close()
         with self._writing():
             for file in self.folder.glob("*.sqlite*"):
                 file.unlink()
@@ -204,19 +177,6 @@ class Store:
 
     def _writing(self) -> AbstractContextManager[None]:
         return disk.locked(self.folder / "write.lock", LOCK_SECONDS, "the store")
-
-
-def _resolved(path: str) -> str:
-    if is_url(path):
-        scheme, _, rest = path.partition("://")
-        if ":" in rest.partition("/")[0].rpartition("@")[0]:
-            raise UsageError(f"a {scheme}:// PATH must not hold credentials. Set them as variables")
-        return path
-    if not os.path.exists(path):
-        raise UsageError(f"{path}: no such file or folder")
-    if not (os.path.isfile(path) or os.path.isdir(path)):
-        raise UsageError(f"{path}: not a file or folder. Save a pipe's data to a file first")
-    return os.path.abspath(path)
 
 
 def _drop_old_path_stores(stores: Path) -> None:

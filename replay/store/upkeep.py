@@ -1,72 +1,101 @@
-"""Keeps the parts sound and few. Everything here runs under the store's write lock."""
+"""Keeps the parts known, sound and few. Everything here runs under the store's write lock."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from replay.runtime import disk
-from replay.store import parts
-from replay.store.catalog import Catalog, DamagedPart
-from replay.store.records import Part
+from replay.store.catalog import Catalog
+from replay.store.parts import DamagedPart, Parts
+from replay.store.records import Copy, Part
 
 PART_ROWS = 20_000
 MAX_SMALL_PARTS = 8
 
 
-def drop_damaged(catalog: Catalog, suspects: list[str], listed: set[str]) -> Iterator[str]:
+def adopt(catalog: Catalog, parts: Parts, names: list[str]) -> None:
+    """Take in parts that the catalog does not know. They may be the only copy of a session.
+
+    Their files are read again, which sorts out what is outdated.
+    """
+    with catalog.transaction():
+        for name in names:
+            from replay.store.packing import copies_in
+
+            try:
+                copies = copies_in(parts.read(name))
+                catalog.add_part(name, parts.stamp_of(name), copies)
+                catalog.forget_files(copy.path for copy in copies)
+            except DamagedPart:
+                catalog.add_part(name, "", [])
+
+
+def drop_damaged(
+    catalog: Catalog, parts: Parts, suspects: list[str], listed: set[str]
+) -> Iterator[str]:
     """Forget what damaged parts held, so that it is read again. Yields what cannot be."""
     for name in suspects:
-        with catalog.db as db:
+        with catalog.transaction():
             try:
-                catalog.read_part(name)
-                db.execute(
-                    "UPDATE parts SET stamp = ? WHERE name = ?", [catalog.stamp_of(name), name]
-                )
+                parts.read(name)
+                catalog.restamp_part(name, parts.stamp_of(name))
                 continue
             except DamagedPart:
-                paths = {copy.path for copy in catalog.copies("part = ?", name)}
-            db.executemany("DELETE FROM files WHERE path = ?", [[path] for path in paths])
-            db.execute("DELETE FROM copies WHERE part = ?", [name])
-            db.execute("DELETE FROM parts WHERE name = ?", [name])
-            catalog.mark_changed()
-        file = catalog.folder / name
-        if lost := sorted(paths - listed if paths else ["any session whose file is gone"]):
-            with suppress(FileNotFoundError):
-                file.rename(file.with_suffix(".damaged"))
-            yield from (f"{file} was damaged, and held the only copy of {path}" for path in lost)
+                held = catalog.copies_in(name)
+            catalog.forget_files(copy.path for copy in held)
+            catalog.drop_copies(held)
+            catalog.forget_parts([name])
+        file, lost = parts.folder / name, _without_a_successor(catalog, held) - listed
+        if not held and file.exists():
+            lost = {"any session whose file is gone"}
+        with suppress(FileNotFoundError):
+            file.rename(file.with_suffix(".damaged")) if lost else file.unlink()
+        yield from (
+            f"{file} was damaged, and held the only copy of {path}" for path in sorted(lost)
+        )
 
 
-def compact(catalog: Catalog) -> None:
+def _without_a_successor(catalog: Catalog, gone: list[Copy]) -> set[str]:
+    """The paths of those that no later reading has replaced."""
+    reach: dict[tuple[str, str], int] = {}
+    for copies in catalog.copies_from(copy.path for copy in gone).values():
+        for copy in copies:
+            reach[copy.path, copy.trace_id] = max(
+                copy.last, reach.get((copy.path, copy.trace_id), 0)
+            )
+    return {copy.path for copy in gone if reach.get((copy.path, copy.trace_id), -1) < copy.last}
+
+
+def compact(catalog: Catalog, parts: Parts) -> None:
     """Merge the parts that are small or mostly outdated, oldest sessions first."""
-    found = catalog.db.execute(
-        "SELECT part, form = 'bundle', SUM(copies.rows), parts.rows"
-        " FROM copies JOIN parts ON name = part GROUP BY part ORDER BY MIN(first)"
-    ).fetchall()
-    for of_spans in (False, True):
-        alike = [(name, live, rows) for name, spans, live, rows in found if spans == of_spans]
-        small = [part for part in alike if part[1] < max(PART_ROWS // 4, part[2] // 2)]
-        outdated_rows = sum(rows - live for _, live, rows in small)
+    from replay.store.packing import pack, rows_of
+
+    uses = catalog.part_uses()
+    for of_bundle in (False, True):
+        alike = [use for use in uses if use.of_bundle == of_bundle]
+        small = [use for use in alike if use.live_rows < max(PART_ROWS // 4, use.rows // 2)]
+        outdated_rows = sum(use.rows - use.live_rows for use in small)
         if len(small) <= MAX_SMALL_PARTS and outdated_rows < PART_ROWS:
             continue
         group: list[Part] = []
-        for name, _, _ in small:
-            group.append(Part(catalog.read_part(name), catalog.copies("part = ?", name)))
-            full = sum(copy.rows for part in group for copy in part.copies) >= PART_ROWS
-            if full or name == small[-1][0]:
-                with catalog.db:
-                    catalog.add_part(parts.merge(group))
+        for use in small:
+            group.append(Part(parts.read(use.name), catalog.copies_in(use.name)))
+            copies = [copy for part in group for copy in part.copies]
+            if sum(copy.rows for copy in copies) >= PART_ROWS or use is small[-1]:
+                with catalog.transaction():
+                    parts.add(pack(rows_of(group), copies), catalog)
                 group = []
 
 
-def sweep(catalog: Catalog) -> None:
-    """Delete the files that nothing refers to, unless another run may still be reading them."""
-    with catalog.db as db:
-        db.execute("DELETE FROM parts WHERE name NOT IN (SELECT part FROM copies)")
-    used = {name for (name,) in catalog.db.execute("SELECT name FROM parts")}
-    files = [*catalog.folder.glob("*.parquet"), *catalog.folder.glob(".*.tmp")]
-    if unused := [file for file in files if file.name not in used]:
-        disk.sync_folder(catalog.folder)
-        # A checkpoint stops short of the log's end while any run holds an older snapshot.
-        busy, logged, written = catalog.db.execute("PRAGMA wal_checkpoint").fetchone()
-        if not busy and logged == written:
-            for file in unused:
-                file.unlink()
+def sweep(catalog: Catalog, parts: Parts) -> None:
+    """Delete the parts that this catalog has retired, unless another run may still read them."""
+    for draft in parts.folder.glob(".*.tmp"):
+        draft.unlink()
+    with catalog.transaction():
+        retired = catalog.retire_unused_parts()
+    if retired:
+        disk.sync_folder(parts.folder)
+        if catalog.no_one_reads_an_older_state():
+            for name in retired:
+                (parts.folder / name).unlink(missing_ok=True)
+            with catalog.transaction():
+                catalog.forget_parts(retired)

@@ -3,16 +3,17 @@
 import polars as pl
 
 from replay.model import spans as table
+from replay.model.tokens import TOKENS
 
 
 def is_first_of_its_call(calls: pl.DataFrame, stamp: pl.Expr, *precedence: str) -> pl.Series:
     """False for a call whose fingerprint an earlier one has, by the `precedence` columns."""
-    calls = calls.select("family", "provider", "model", *table.TOKENS, *precedence, at=stamp)
+    calls = calls.select("family", "provider", "model", *TOKENS, *precedence, at=stamp)
     repeats = (
         calls.with_row_index()
         .filter(table.total_tokens > 0, pl.col("at").is_duplicated())
         .sort(*precedence, "index")
-        .filter(~pl.struct("family", "at", "provider", "model", *table.TOKENS).is_first_distinct())
+        .filter(~pl.struct("family", "at", "provider", "model", *TOKENS).is_first_distinct())
     )
     return ~pl.int_range(calls.height, dtype=pl.UInt32, eager=True).is_in(
         repeats["index"].implode()

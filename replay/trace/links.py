@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import polars as pl
 
+from replay.model.columns import looked_up, of_row
 from replay.model.ids import span_id
-from replay.model.lookup import looked_up, of_row
 
 
 class Rebuilt(NamedTuple):

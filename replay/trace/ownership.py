@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.model.lookup import looked_up
+from replay.model.columns import looked_up
 
 #: Equal in every copy of an event, in whichever session's file.
 EVENT_KEY = ["stamp", "occurrence"]

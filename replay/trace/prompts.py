@@ -3,7 +3,7 @@
 import polars as pl
 
 from replay.agents import AGENTS
-from replay.model.lookup import looked_up, of_row
+from replay.model.columns import looked_up, of_row
 from replay.model.spans import agent_is
 from replay.trace.tools import TURN, is_unfinished
 

@@ -4,7 +4,8 @@ import polars as pl
 
 from replay.model import events as event
 from replay.model import spans as table
-from replay.model.lookup import looked_up, of_row
+from replay.model.columns import looked_up, of_row
+from replay.model.tokens import COSTS, TOKENS
 from replay.trace import duplicates, ownership
 from replay.trace.finality import Horizon, is_final
 from replay.trace.links import Rebuilt, identified
@@ -17,7 +18,7 @@ _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SC
 _ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
 #: What a reply's turn must not repeat.
 _CHAT_ALONE = (
-    *(*table.TOKENS, *table.COSTS, "reasoning_tokens", "ttft_ms", "http_status", "api"),
+    *(*TOKENS, *COSTS, "reasoning_tokens", "ttft_ms", "http_status", "api"),
     *("response_model", "response_id", "thinking_level", "error_kind", "error"),
 )
 
@@ -43,28 +44,24 @@ def rebuild(
 
 def _rebuilt(events: pl.DataFrame, families: pl.DataFrame, horizon: Horizon | None) -> Rebuilt:
     sizes = events.group_by("copy").agg(events=pl.len(), latest=pl.max("written"))
-    copies = ranked_copies(_of_kind(events, event.Session).join(families, on="copy"), sizes)
+    copies = ranked_copies(event.of_kind(events, "Session").join(families, on="copy"), sizes)
     sessions = merged_sessions(copies)
     holders = ownership.holders_of(copies, sessions)
 
-    def owned(kind: type[event.Event], key: list[str]) -> pl.DataFrame:
-        return ownership.owned(_of_kind(events, kind), key, holders, sessions)
+    def owned(kind: str, key: list[str]) -> pl.DataFrame:
+        return ownership.owned(event.of_kind(events, kind), key, holders, sessions)
 
-    tools = timed_tools(owned(event.Tool, ownership.TOOL_KEY))
-    side_calls = owned(event.SideCall, ownership.SIDE_KEY)
-    steps = with_turns(timeline(owned(event.Step, ownership.STEP_KEY), tools, sessions))
+    tools = timed_tools(owned("Tool", ownership.TOOL_KEY))
+    side_calls = owned("SideCall", ownership.SIDE_KEY)
+    steps = with_turns(timeline(owned("Step", ownership.STEP_KEY), tools, sessions))
     prompts = _with_finality(prompts_of(steps), side_calls, horizon)
     turns = steps.filter(is_reply).with_columns(
         of_row(prompts, "final", pl.col("prompt") - 1), turn=pl.int_range(pl.len())
     )
     tools = _tools_that_ran(tools, turns)
     calls = _calls(turns, side_calls, sessions)
-    roots = roots_of(sessions, prompts, calls, tools, owned(event.Unmetered, ownership.EVENT_KEY))
+    roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
-
-
-def _of_kind(events: pl.DataFrame, kind: type[event.Event]) -> pl.DataFrame:
-    return events[["copy", *kind.__struct_fields__]].filter(events["kind"] == kind.__name__)
 
 
 def _calls(turns: pl.DataFrame, side_calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:

@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from replay.model.columns import looked_up
 from replay.model.identity import trace_id
-from replay.model.lookup import looked_up
 
 
 def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.model.lookup import looked_up
+from replay.model.columns import looked_up
 
 #: Tools carry the key of their reply.
 TURN = ["session", "stamp", "occurrence"]

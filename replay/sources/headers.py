@@ -1,12 +1,13 @@
-"""What a session file's path says: which session it holds, and whose subagent that is."""
+"""What a header and its file's path say: which session it is, and whose fork or subagent."""
 
 import os
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from replay.model.identity import UUID, session_key
+from replay.formats.session import Entry, milliseconds
+from replay.model.identity import UUID, session_key, trace_id
 
 _STAMPED = re.compile(r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-\d{3}Z)_(?P<id>.+)")
 _EXTENSION = re.compile(r"\.jsonl(\.gz)?$", re.IGNORECASE)
@@ -48,3 +49,28 @@ def time_in_name(path: str) -> datetime | None:
     with suppress(ValueError):
         return stamped and datetime.strptime(stamped["time"], "%Y-%m-%dT%H-%M-%S-%f%z")
     return None
+
+
+def header_row(header: Entry, path: str | None) -> dict[str, Any]:
+    """Columns of a session event."""
+    session_id, cwd = header.id or "", header.cwd
+    key, place = session_key(session_id, cwd), place_of(path or session_id)
+    row = {
+        "stamp": milliseconds(header.timestamp) or 0,
+        "session_id": session_id,
+        "key": key,
+        "trace_id": trace_id(key),
+        "cwd": cwd or None,
+        "recorded": False,
+        "place": place.key(cwd),
+    }
+    parent = None
+    if place.below:
+        parent = place.parent()
+        row |= {"subagent": True, "agent_id": place.below[-1], "agent_depth": len(place.below)}
+        row["agent_parent"] = parent.below[-1] if parent.below else "Main"
+    if named := header.parent_session or header.branched_from:
+        parent, row["forked"] = place_of(named), True
+    if parent and parent.key(cwd) != key:
+        row |= {"parent_place": parent.key(cwd), "parent_session_id": parent.session_id}
+    return row

@@ -1,0 +1,37 @@
+"""Column types, and lookups that leave a wide table's own columns where they are."""
+
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+TEXT, WHOLE, REAL, FLAG, ROW = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean(), pl.UInt32()
+Columns = dict[str, pl.DataType]
+
+
+def typed(dtype: pl.DataType, names: str) -> Columns:
+    return dict.fromkeys(names.split(), dtype)
+
+
+def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
+    """With nulls for the columns that it lacks."""
+    present = set(rows.columns)
+    return rows.with_columns(
+        pl.lit(None, dtype).alias(name) for name, dtype in columns.items() if name not in present
+    )
+
+
+def looked_up(rows: pl.DataFrame, other: pl.DataFrame, on: str | Sequence[str]) -> pl.DataFrame:
+    """A left join with a table that has each key at most once. A plain join copies every column."""
+    return rows.hstack(rows.select(on).join(other, on, "left", maintain_order="left").drop(on))
+
+
+def of_row(table: pl.DataFrame, column: str, row: str | pl.Expr) -> pl.Expr:
+    """A column of `table`, by a column that holds its row numbers."""
+    return pl.lit(table[column]).gather(pl.col(row) if isinstance(row, str) else row).alias(column)
+
+
+def earlier_alike(rows: pl.DataFrame, *keys: str) -> pl.Series:
+    """For each row, how many before it have the same keys. Mostly none, which is quick to see."""
+    if rows.select(pl.struct(keys).hash().n_unique()).item() == rows.height:
+        return pl.zeros(rows.height, WHOLE, eager=True)
+    return rows.select(pl.int_range(pl.len()).over(keys)).to_series()

@@ -1,0 +1,274 @@
+"""Pulls decoded entries apart into columns. It applies no rule: that is for `normalize`.
+
+This loop sees every line ever written, so each hot column is one plain comprehension.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from replay.agents import Agent
+from replay.formats.jsonl import Parser
+from replay.formats.session import (
+    Block,
+    Cost,
+    Entry,
+    Marker,
+    Message,
+    TaskDetails,
+    Usage,
+    milliseconds,
+)
+from replay.model.columns import Columns
+from replay.model.entries import SCHEMAS, Entries
+from replay.model.error_kinds import MAX_ERROR_TEXT
+
+#: Lets content through the privacy gate. Without one, no content is kept.
+Keep = Callable[[str], str] | None
+#: Python's objects take many times the room of a frame's cells.
+MAX_LOOSE_ROWS = 30_000
+
+_NO_USAGE, _NO_COST = Usage(), Cost()
+_MARKER, _TASK = Parser(Marker), Parser(TaskDetails)
+_ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class Table:
+    def __init__(self, schema: Columns) -> None:
+        self.height = 0
+        self._schema = schema
+        self._loose: dict[str, list[Any]] = {name: [] for name in schema}
+        self._loose_rows = 0
+        self._frames: list[pl.DataFrame] = []
+
+    def add(self, **columns: Sequence[Any]) -> None:
+        """A column that is not given is null."""
+        nulls = [None] * len(next(iter(columns.values())))
+        for name, values in self._loose.items():
+            values += columns.get(name, nulls)
+        self.height += len(nulls)
+        self._loose_rows += len(nulls)
+        if self._loose_rows > MAX_LOOSE_ROWS:
+            self.frame()
+
+    def add_row(self, **cells: object) -> None:
+        self.add(**{name: [cell] for name, cell in cells.items()})
+
+    def frame(self) -> pl.DataFrame:
+        loose, self._loose, self._loose_rows = self._loose, {name: [] for name in self._schema}, 0
+        self._frames.append(
+            pl.DataFrame([pl.Series(n, loose[n], t) for n, t in self._schema.items()])
+        )
+        return pl.concat(self._frames)
+
+
+class Puller:
+    """Gathers the entries of many copies, one copy after another."""
+
+    def __init__(self) -> None:
+        self.tables = {name: Table(schema) for name, schema in SCHEMAS.items()}
+        self.headers: list[dict[str, Any]] = []
+        self.keep: Keep = None
+
+    @property
+    def next_line(self) -> int:
+        return self.tables["lines"].height
+
+    def begin_copy(self, header: dict[str, Any], keep: Keep) -> None:
+        self.keep, copy = keep, len(self.headers)
+        header |= {"copy": copy, "workdir": self._content(header["cwd"])}
+        self.headers.append(header)
+        self.tables["lines"].add_row(copy=copy, type="session", seconds=header["stamp"] / 1000)
+
+    def entries(self) -> Entries:
+        for header in self.headers:
+            self.tables["headers"].add_row(**header)
+        return Entries(**{name: table.frame() for name, table in self.tables.items()})
+
+    def add(self, entries: Sequence[Entry], seconds: list[float | None], agent: Agent) -> None:
+        messages = [e.message if e.type in ("message", None) else None for e in entries]
+        roles = [message and message.role for message in messages]
+        steps: dict[int, Any] = {}
+        results: dict[int, Any] = {}
+        for line, (entry, role) in enumerate(zip(entries, roles, strict=True), self.next_line):
+            if role in ("assistant", "user"):
+                steps[line] = entry.message
+            elif role == "toolResult":
+                results[line] = entry.message
+            elif role is None:
+                self._add_other(line, entry)
+        self.tables["lines"].add(
+            copy=[len(self.headers) - 1] * len(entries),
+            type=[e.custom_type if e.type == "custom" else e.type for e in entries],
+            role=roles,
+            id=[entry.id for entry in entries],
+            seconds=seconds,
+            stamp=[message and message.timestamp for message in messages],
+        )
+        self._add_messages(steps)
+        self._add_tool_calls(steps, agent)
+        self.add_results(results)
+
+    def _add_messages(self, by_line: dict[int, Message]) -> None:
+        messages = list(by_line.values())
+        self.tables["messages"].add(
+            line=list(by_line),
+            **self._texts(messages),
+            **_usage_columns([m.usage or _NO_USAGE for m in messages]),
+            steering=[m.steering for m in messages],
+            provider=[m.provider for m in messages],
+            model=[m.model for m in messages],
+            api=[m.api for m in messages],
+            stop_reason=[m.stop_reason for m in messages],
+            response_model=[m.response_model for m in messages],
+            response_id=[m.response_id for m in messages],
+            thinking_level=[m.thinking_level for m in messages],
+            ended=[m.completed_at for m in messages],
+            duration=[m.duration if m.duration_ms is None else m.duration_ms for m in messages],
+            ttft=[m.ttft for m in messages],
+            retried=[m.retry_recovery and True for m in messages],
+            http_status=[m.error_status for m in messages],
+            error_kind=[m.error_kind for m in messages],
+            error_text=[m.error_message and m.error_message[:MAX_ERROR_TEXT] for m in messages],
+            **self._contents(error=(m.error_message for m in messages)),
+        )
+
+    def _add_tool_calls(self, by_line: dict[int, Message], agent: Agent) -> None:
+        found = [
+            (line, block)
+            for line, message in by_line.items()
+            if type(message.content) is tuple and message.role == "assistant"
+            for block in message.content
+            if block.type == "toolCall"
+        ]
+        self.tables["tool_calls"].add(
+            line=[line for line, _ in found],
+            **self.call_columns([call for _, call in found], agent.intent_argument),
+        )
+
+    def call_columns(self, calls: Sequence[Block], intent: str | None = None) -> dict[str, Any]:
+        arguments = [_without(c.arguments, intent) if intent else c.arguments for c in calls]
+        given = list(zip(calls, arguments, strict=True))
+        return {
+            "call_id": [call.id for call in calls],
+            "tool": [call.name for call in calls],
+            "input_size": [call.arguments_bytes or len(raw) or None for call, raw in given],
+            **self._contents(
+                arguments=(call.text or bytes(raw).decode(errors="replace") for call, raw in given),
+                intent=(call.intent for call in calls),
+            ),
+        }
+
+    def add_results(self, by_line: dict[int, Message]) -> None:
+        results = list(by_line.values())
+        self.tables["results"].add(
+            line=list(by_line),
+            **self._texts(results),
+            call_id=[result.tool_call_id for result in results],
+            failed=[result.is_error or False for result in results],
+            duration=[result.duration_ms for result in results],
+            pruned=[result.pruned_at is not None for result in results],
+        )
+        for line, result in by_line.items():
+            if result.usage:
+                self._add_charge(line, result.usage, purpose="tool")
+            if result.nested_calls:
+                calls = result.nested_calls.calls
+                self.tables["nested_calls"].add(
+                    line=[line] * len(calls),
+                    **self.call_columns(calls),
+                    status=[call.status for call in calls],
+                    duration=[call.duration_ms for call in calls],
+                    **self._contents(text=(call.error for call in calls)),
+                )
+            if result.tool_name == "task" and (task := _TASK.one(result.details)):
+                for child in task.results + task.progress:
+                    self.tables["children"].add_row(line=line, name=child.id)
+
+    def _add_other(self, line: int, entry: Entry) -> None:
+        note = self.tables["notes"].add_row
+        match entry.type:
+            case "custom" if entry.custom_type == "tool_execution_start":
+                marker = _MARKER.one(entry.data) or Marker()
+                started = milliseconds(marker.started_at)
+                self.tables["tool_starts"].add(
+                    line=[line], call_id=[marker.tool_call_id], started=[started]
+                )
+            case "custom" if entry.custom_type == "session_exit":
+                marker = _MARKER.one(entry.data) or Marker()
+                note(line=line, at_work=bool(marker.pending_tool_calls))
+            case "model_change" if entry.model_id:
+                note(line=line, provider=entry.provider, model=entry.model_id)
+            case "model_change" if entry.model:
+                provider, _, model = entry.model.partition("/")
+                note(line=line, provider=provider if model else None, model=model or provider)
+            case "context_edit":
+                note(line=line, target_id=entry.target_id)
+            case "session_info":
+                self.headers[-1]["text"] = self._content(entry.name)
+            case "session_init":
+                self.headers[-1] |= {"subagent": True, "agent_name": entry.agent}
+            case "compaction" | "branch_summary" | "usage" | "model_usage" if entry.usage:
+                purpose = entry.purpose or entry.kind or entry.type
+                named = {"provider": entry.provider, "model": entry.model, "api": entry.api}
+                self._add_charge(line, entry.usage, purpose=purpose, **named)
+            case "compaction":
+                note(line=line, by_extension=bool(entry.from_hook or entry.from_extension))
+
+    def _add_charge(self, line: int, usage: Usage, **cells: object) -> None:
+        columns = {name: [cell] for name, cell in cells.items()}
+        self.tables["charges"].add(line=[line], **_usage_columns([usage]), **columns)
+
+    def _texts(self, messages: list[Message]) -> dict[str, Any]:
+        """The UTF-8 size of each message's text blocks, and their text if content is kept."""
+        texts = list(map(_text_of, messages))
+        sizes = [
+            message.text_bytes or len(text if text.isascii() else text.encode())
+            for message, text in zip(messages, texts, strict=True)
+        ]
+        return {"size": sizes, **self._contents(text=texts)}
+
+    def _contents(self, **columns: Iterable[str | None]) -> dict[str, list[str | None]]:
+        if not self.keep:
+            return {}
+        return {name: list(map(self._content, texts)) for name, texts in columns.items()}
+
+    def _content(self, text: str | None) -> str | None:
+        return self.keep(text) if self.keep and text else None
+
+
+def _text_of(message: Message) -> str:
+    content = message.content
+    if not isinstance(content, tuple):
+        return content or ""
+    text = None
+    for block in content:
+        if block.type == "text" and block.text is not None:
+            text = block.text if text is None else f"{text}\n{block.text}"
+    return text or ""
+
+
+def _usage_columns(usages: list[Usage]) -> dict[str, Any]:
+    costs = [usage.cost or _NO_COST for usage in usages]
+    return {
+        "input": [usage.input for usage in usages],
+        "output": [usage.output for usage in usages],
+        "cache_read": [usage.cache_read for usage in usages],
+        "cache_write": [usage.cache_write for usage in usages],
+        "reasoning": [usage.reasoning_tokens or usage.reasoning for usage in usages],
+        "cost": [cost.total for cost in costs],
+        "cost_input": [cost.input for cost in costs],
+        "cost_output": [cost.output for cost in costs],
+        "cost_cache_read": [cost.cache_read for cost in costs],
+        "cost_cache_write": [cost.cache_write for cost in costs],
+    }
+
+
+def _without(arguments: msgspec.Raw, key: str) -> bytes | msgspec.Raw:
+    try:
+        fields = _ARGUMENTS.decode(arguments)
+    except ValueError:
+        return arguments
+    return msgspec.json.encode(fields) if fields.pop(key, None) else arguments

@@ -1,0 +1,63 @@
+"""Keeps what was once read from a file, when the file has since been cut short or rewritten."""
+
+import polars as pl
+
+from replay.model import events
+from replay.model.columns import filled_out
+from replay.store.packing import pack, rows_of
+from replay.store.records import Copy, Part, id_of
+
+col = pl.col
+_SAME_EVENT = [
+    *("trace_id", "source", "kind", "stamp", "occurrence"),
+    *("is_reply", "purpose", "suffix", "place_in_reply"),
+]
+
+
+def source_of(path: str) -> str:
+    """A journal, and the recording that it is sealed into, are one source."""
+    return path.removesuffix(".journal") + ".parquet" if path.endswith(".journal") else path
+
+
+def remains(earlier: Part, now: list[Part]) -> Part | None:
+    """The events of earlier readings that the latest lacks, as copies of their own.
+
+    Their content goes: it may be what the file was rewritten to be rid of.
+    """
+    rows = rows_of([earlier])
+    before, after = _keys(rows, earlier.copies), _keys(rows_of(now), _copies(now))
+    after = after.group_by(_SAME_EVENT).agg(still_answered=col("answered").any())
+    found = before.join(after, _SAME_EVENT, "left", nulls_equal=True, maintain_order="left")
+    is_lost = col("still_answered").is_null() | (col("answered") & ~col("still_answered"))
+    is_header = rows["kind"] == "Session"
+    lost = found.select(is_lost).to_series() & ~is_header
+    if not lost.any():
+        return None
+    counts = dict(rows["copy"].filter(lost).value_counts().iter_rows())
+    latest = [copy.id for copy in _copies(now)]
+    kept = {
+        copy.id: copy._replace(id=id_of(copy.id, latest), has_content=False, rows=counts[copy.id])
+        for copy in earlier.copies
+        if copy.id in counts
+    }
+    rows = rows.filter(lost | is_header, col("copy").is_in(list(kept)))
+    new_ids = col("copy").replace_strict({old: copy.id for old, copy in kept.items()})
+    rows = rows.with_columns(new_ids).drop(events.CONTENT_COLUMNS, strict=False)
+    return pack(rows, list(kept.values()))
+
+
+def _copies(parts: list[Part]) -> list[Copy]:
+    return [copy for part in parts for copy in part.copies]
+
+
+def _keys(rows: pl.DataFrame, copies: list[Copy]) -> pl.DataFrame:
+    def of_copy(values: list[str]) -> pl.Expr:
+        return col("copy").replace_strict([copy.id for copy in copies], values)
+
+    return filled_out(rows, events.COLUMNS).select(
+        *("kind", "stamp", "occurrence", "is_reply", "purpose", "suffix"),
+        trace_id=of_copy([copy.trace_id for copy in copies]),
+        source=of_copy([source_of(copy.path) for copy in copies]),
+        place_in_reply=pl.when(kind="Tool").then("position"),
+        answered=col("failed").is_not_null(),
+    )
