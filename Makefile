@@ -50,7 +50,8 @@ $(VENV)/.dev $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	touch $@
 
 $(TOOLS)/pi/.done:
-	$(NPM) --prefix $(@D) --ignore-scripts @earendil-works/pi-coding-agent@1.11.0 typescript@5 @types/node@22 node@22
+	$(NPM) --prefix $(@D) --ignore-scripts @earendil-works/pi-coding-agent@1.11.0 pi-subagents@0.88.1 \
+		typescript@5 @types/node@22 node@22
 	npm rebuild --silent --prefix $(@D) node
 	touch $@
 

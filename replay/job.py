@@ -8,12 +8,12 @@ from datetime import date
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypedDict, TypeVar
 
-from replay.agents.folders import usual_folders
+from replay.agents.folders import Places, usual_places
 from replay.config import Config
 from replay.runtime.watcher import Watcher
 from replay.selection import DAY_MS, Selection
 from replay.sources.content import ContentPolicy
-from replay.sources.discovery import JOURNAL_SUFFIX, Listing, resolved
+from replay.sources.discovery import JOURNAL_SUFFIX, resolved
 from replay.store.records import Family
 from replay.store.refresh import read_in_chunks
 from replay.store.store import Store
@@ -111,9 +111,8 @@ class Job:
 
             seal_abandoned(self.config, self.watcher)
 
-    def _search(self, projects: list[str]) -> Listing:
-        roots = self._paths or list(map(str, usual_folders(self.config)))
-        return Listing(roots, any_name=bool(self._paths), skip=str(self.store.folder.parent))
+    def _search(self, projects: list[str]) -> Places:
+        return Places(self._paths) if self._paths else usual_places(self.config, projects)
 
 
 @contextmanager

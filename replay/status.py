@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from replay import api
 from replay.agents import AGENTS
-from replay.agents.folders import usual_folders
+from replay.agents.folders import usual_places
 from replay.config import Config
 from replay.deliver.account import Account
 from replay.deliver.destination import Destination, destination_of
@@ -46,9 +46,10 @@ def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[
         problems += [
             (f"The last upload failed: {why}", "Run `replay upload` to see if it still does")
         ]
+    searched = account.intake.searched if account else usual_places(config, ()).roots
     return {
         "home": str(config.home),
-        "folders": [{"path": str(f), "exists": os.path.isdir(f)} for f in usual_folders(config)],
+        "folders": [{"path": folder, "exists": os.path.isdir(folder)} for folder in searched],
         "files": account.intake.files if account else 0,
         "sessions": account.sessions if account else 0,
         "recorder": {
@@ -72,6 +73,8 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
     for slot in slots:
         settings = slot.settings()
         notes.update(map(Path, settings.get("failureNotes", [])))
+        if obstacle := slot.obstacle(config):
+            yield obstacle
         if not slot.is_current:
             yield f"{slot.path} is from another version of replay", again
         elif not os.access(settings["python"], os.X_OK):

@@ -89,7 +89,7 @@ DAMAGE = {
     "manifest.json is missing": lambda file: rezipped(file, lambda m: dict(list(m.items())[:-1])),
     "not in the manifest": lambda file: rezipped(file, lambda m: m | {"secret.txt": b"x"}),
     "does not describe": lambda file: rezipped(file, manifest_with(spans=3)),
-    "format 2 is newer": lambda file: rezipped(file, manifest_with(version=2)),
+    "format 9 is newer": lambda file: rezipped(file, manifest_with(version=9)),
 }
 
 

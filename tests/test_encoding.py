@@ -96,7 +96,7 @@ def test_both_encodings_equal_the_official_one(rows, service):
 
 def test_the_ledgers_hashes_never_change(machine):
     chats = api.spans(scenario("pi/basic"), config=machine.config).filter(kind="chat")
-    assert chats.select(a=ids.fingerprint, b=ids.digest).row(0) == (
+    assert chats.select(a=ids.fingerprint(pl.col("start")), b=ids.digest).row(0) == (
         8234932039331072482,
         1158310070098685989,
     )

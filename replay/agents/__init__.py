@@ -1,4 +1,4 @@
-"""How Pi and omp differ, as data. Their span attributes are in `trace/attributes.py`."""
+"""How Pi and omp differ, as data. Their span attributes are in `otlp/attributes.py`."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ class Agent(NamedTuple):
     #: Every folder there that the agent loads extensions from.
     extension_folders: tuple[str, ...]
     project_folder: str
+    #: It loads nothing from there until the user has trusted the project.
+    asks_for_trust: bool
     #: A key that the agent adds to tool arguments, and that no tool receives.
     intent_argument: str | None
     #: A tool whose call ends the agent's work.
@@ -31,6 +33,7 @@ PI = Agent(
     recorder_folder="extensions",
     extension_folders=("extensions", "hooks"),
     project_folder=".pi",
+    asks_for_trust=True,
     intent_argument=None,
     closing_tool=None,
     input_joins_busy_prompt=False,
@@ -45,6 +48,7 @@ OMP = Agent(
     recorder_folder="hooks/post",
     extension_folders=("extensions", "hooks/pre", "hooks/post"),
     project_folder=".omp",
+    asks_for_trust=False,
     intent_argument="i",
     closing_tool="yield",
     input_joins_busy_prompt=True,

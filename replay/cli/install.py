@@ -20,12 +20,17 @@ def run(args: Namespace) -> int:
     if not (agents := [args.agent] if args.agent else agents_found(config)):
         raise UsageError("neither Pi nor omp was found. Name one with --agent pi or --agent omp")
 
+    obstacles: list[str] = []
+
     def put(slot: Slot) -> str:
         install(config, slot)
+        if obstacle := slot.obstacle(config):
+            obstacles.append(". ".join(obstacle))
         return "installed"
 
     code = for_each_slot(config, agents, args.project, put)
-    if not code:
+    console.tell(*obstacles)
+    if not code and not obstacles:
         print(f"Sessions that start from now on are recorded in {name(str(config.recordings))}")
     return code
 

@@ -13,6 +13,7 @@ from replay.deliver.outgoing import outgoing
 from replay.deliver.parcels import Packer
 from replay.deliver.plan import with_live_extension
 from replay.formats import bundle
+from replay.formats.bundle_columns import COLUMNS
 from replay.job import Job
 from replay.model import spans as table
 from replay.otlp.attributes import without_untold_text
@@ -35,9 +36,7 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
         sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
         stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
-            final = (
-                with_live_extension(batch.spans, stays).filter("final").select(table.SCHEMA.names())
-            )
+            final = with_live_extension(batch.spans, stays).filter("final").select(*COLUMNS)
             for spans in table.in_order(final):
                 sorter.add(without_untold_text(spans))
             held_back += batch.spans.height - final.height

@@ -21,9 +21,17 @@ from replay.store.records import Family
 if TYPE_CHECKING:
     import polars as pl
 
-FORMAT = 1
-#: `covers` is set for a root alone, and `again` for a span that was sent before.
-COLUMNS = ("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again")
+FORMAT = 2
+#: `covers` is set for a root alone, and `again` for a span that was sent before. The last four
+#: are null in entries of format 1.
+COLUMNS = (
+    *("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again"),
+    *("tokens", "response", "pool", "sums"),
+)
+_FROM_FORMAT_1 = f"""
+    CREATE TABLE IF NOT EXISTS pools (pool TEXT, id INTEGER, PRIMARY KEY (pool, id)) WITHOUT ROWID;
+    PRAGMA user_version = {FORMAT};
+"""
 _TABLES = f"""
     CREATE TABLE requests (
         id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, at REAL, note TEXT,
@@ -38,7 +46,7 @@ _TABLES = f"""
         sessions INTEGER, spans INTEGER, live INTEGER, set_aside INTEGER, excluded INTEGER
     ) WITHOUT ROWID;
     CREATE TABLE credentials (salt BLOB, fingerprint BLOB);
-    PRAGMA user_version = {FORMAT};
+    {_FROM_FORMAT_1}
 """
 
 
@@ -100,7 +108,9 @@ class Ledger:
         if not exists:
             db.executescript(_TABLES)
         version = db.execute("PRAGMA user_version").fetchone()[0]
-        if version != FORMAT:
+        if version == 1:
+            db.executescript(_FROM_FORMAT_1)
+        elif version != FORMAT:
             db.close()
             if version > FORMAT:
                 raise ReplayError(f"{self.file} was written by a newer replay. Upgrade this one")
@@ -209,6 +219,8 @@ class Ledger:
     def spans_of(self, request: int) -> "pl.DataFrame":
         import polars as pl
 
+        from replay.model.columns import TEXT, WHOLE, filled_out, typed
+
         found = self._query("SELECT checksum, spans FROM blobs WHERE id = ?", request)
         if (
             not found
@@ -216,18 +228,20 @@ class Ledger:
             or zlib.crc32(found[0][1]) != found[0][0]
         ):
             raise damaged(self.file)
-        return pl.read_ipc(found[0][1])
+        later = typed(WHOLE, "tokens response") | typed(TEXT, "pool sums")
+        return filled_out(pl.read_ipc(found[0][1]), later)
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
-        """Every entry that may be of the same trace or call, with its `request` and `state`."""
+        """Each entry that may be of the same trace, call or pool, with `request` and `state`."""
         import polars as pl
 
-        traces = spans["trace_id"].unique()
+        names = json.dumps([*spans["trace_id"].unique(), *_pools(spans)])
         rows = self._query(
             "SELECT id, state FROM requests WHERE id <= ? AND id IN ("
             " SELECT id FROM traces WHERE trace_id IN (SELECT value FROM json_each(?))"
+            " UNION SELECT id FROM pools WHERE pool IN (SELECT value FROM json_each(?))"
             " UNION SELECT id FROM requests WHERE last_call >= ? AND first_call <= ?) ORDER BY id",
-            *(up_to, json.dumps(traces.to_list()), spans["called"].min(), spans["called"].max()),
+            *(up_to, names, names, spans["called"].min(), spans["called"].max()),
         )
         entries = [self.spans_of(request) for request, _ in rows]
         counts = pl.Series([len(spans) for spans in entries], dtype=pl.Int64)
@@ -288,6 +302,7 @@ class _Row(NamedTuple):
 
     blob: bytes
     traces: list[str]
+    pools: list[str]
     facts: tuple[object, ...]
 
     @classmethod
@@ -299,7 +314,7 @@ class _Row(NamedTuple):
             spans[list(COLUMNS)].write_ipc(None, compression="lz4", compat_level=plain).getvalue()
         )
         facts = spans.height, spans["called"].min(), spans["called"].max()
-        return cls(blob, spans["trace_id"].unique().to_list(), facts)
+        return cls(blob, spans["trace_id"].unique().to_list(), _pools(spans), facts)
 
     def insert(self, db: sqlite3.Connection, state: State, at: float) -> int:
         insert = "INSERT INTO requests VALUES (NULL, ?, ?, NULL, ?, ?, ?)"
@@ -308,11 +323,20 @@ class _Row(NamedTuple):
             "INSERT INTO blobs VALUES (?, ?, ?)", [request, zlib.crc32(self.blob), self.blob]
         )
         db.executemany("INSERT INTO traces VALUES (?, ?)", [(t, request) for t in self.traces])
+        db.executemany("INSERT INTO pools VALUES (?, ?)", [(p, request) for p in self.pools])
         return request
 
 
+def _pools(spans: "pl.DataFrame") -> list[str]:
+    """The pools of subagents' calls that these spans are in, or sum up."""
+    named = (spans[name] for name in ("pool", "sums"))
+    return list(
+        {pool for column in named if column.count() for pool in column.drop_nulls().unique()}
+    )
+
+
 def _delete(db: sqlite3.Connection, request: int) -> None:
-    """Its rows in `traces` may stay: ids are never used again."""
+    """Its rows in `traces` and `pools` may stay: ids are never used again."""
     db.execute("DELETE FROM requests WHERE id = ?", [request])
     db.execute("DELETE FROM blobs WHERE id = ?", [request])
 

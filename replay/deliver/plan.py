@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import polars as pl
 
+from replay.deliver.counted import with_counted
 from replay.deliver.ledger import COLUMNS, State
 from replay.deliver.live import Stay
 from replay.model import ids
@@ -43,8 +44,8 @@ is_delivered = _in_state(State.ACCEPTED, State.UNCHECKED, State.DOUBT)
 
 def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
     return spans.with_columns(
-        called=pl.when(table.total_tokens > 0).then(table.call_stamp),
-        fingerprint=ids.fingerprint,
+        called=col("tie") // ids.TIE_BASE,
+        tokens=table.total_tokens,
         digest=ids.digest,
         covers=pl.when(table.is_root).then(table.coverage),
         again=False,
@@ -69,7 +70,7 @@ def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -
     fate = pl.coalesce(
         pl.when(condition).then(pl.lit(fate.value))
         for condition, fate in (
-            ((was_sent & ~has_grown) | _among("fingerprint", delivered), Fate.THERE),
+            ((was_sent & ~has_grown) | col("counted"), Fate.THERE),
             (~col("final"), Fate.HELD),
             (_among("span_id", history.filter(_in_state(State.REJECTED))), Fate.SET_ASIDE),
             (_among("span_id", live), Fate.LIVE),
@@ -78,7 +79,7 @@ def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -
     )
     start = pl.coalesce("first_start", "start")
     return (
-        looked_up(looked_up(spans, sent, "span_id"), roots, "span_id")
+        looked_up(looked_up(with_counted(spans, delivered), sent, "span_id"), roots, "span_id")
         .with_columns(
             fate=fate,
             changed=was_sent & ~table.is_root & (col("was") != col("digest")),
@@ -88,7 +89,7 @@ def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -
             start=start,
             end=pl.max_horizontal(start, "end"),
         )
-        .drop("covered", "was", "first_start")
+        .drop("counted", "covered", "was", "first_start")
     )
 
 
@@ -107,10 +108,30 @@ def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
     same_call = (
         unsent.filter(col("fingerprint").is_not_null(), ~_among("span_id", stored))
         .drop("trace_id", "span_id")
-        .with_columns(tokens=table.total_tokens)
         .join(foreign, on=["start", "tokens"])
     )
-    return pl.concat([same_id.select(COLUMNS), same_call.select(COLUMNS)])
+    entries = same_id, same_call, _whole_summaries(spans, stored)
+    return pl.concat(found.select(COLUMNS) for found in entries)
+
+
+def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
+    """Summaries that the backend has with more tokens than ours, entered as format 1 would."""
+    covered = spans.filter(col("summary").is_not_null()).unique("summary")
+    ours = spans.select("span_id", left="tokens")
+    larger = stored.join(ours, on="span_id", how="left").filter(
+        col("tokens") > col("left").fill_null(0)
+    )
+    return (
+        covered.select(*COLUMNS, "summary")
+        .drop("trace_id", "span_id", "start")
+        .join(larger.drop("tokens"), left_on="summary", right_on="start")
+        .with_columns(
+            pl.when(False).then(col("tokens", "response", "pool", "sums")),
+            start="summary",
+            called="summary",
+            fingerprint=pl.lit(0, pl.UInt64),
+        )
+    )
 
 
 def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:

@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 
 from replay.agents import AGENTS
 from replay.errors import Unreadable
+from replay.formats.bundle_columns import COLUMNS, conformed, misfits
 from replay.formats.session import MAX_TIME
 from replay.model import spans as table
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 PART_SPANS = 25_000
 MAX_MEMBER_BYTES = 1 << 30
@@ -70,7 +71,7 @@ def write_bundle(file: IO[bytes], parts: Iterable[pl.DataFrame]) -> Manifest:
     with zipfile.ZipFile(file, "w") as archive:
         for spans in describe(parts, manifest):
             buffer = io.BytesIO()
-            spans.select(table.SCHEMA.names()).rechunk().write_parquet(buffer, statistics=False)
+            spans.select(*COLUMNS).rechunk().write_parquet(buffer, statistics=False)
             name, data = f"spans/{len(manifest.parts):05}.parquet", buffer.getvalue()
             archive.writestr(_member(name), data)
             manifest.parts.append(Part(name, spans.height, hashlib.sha256(data).hexdigest()))
@@ -102,7 +103,9 @@ class Bundle:
         try:
             version = msgspec.json.decode(self._read(MANIFEST), type=Versioned).version
             if version > FORMAT:
-                raise Unreadable(f"bundle format {version} is newer than this replay reads")
+                raise Unreadable(
+                    f"bundle format {version} is newer than this replay reads. Upgrade it"
+                )
             self.manifest = msgspec.json.decode(self._read(MANIFEST), type=Manifest)
         except ValueError as error:
             raise _damaged(f"{MANIFEST}: {error}") from None
@@ -114,7 +117,7 @@ class Bundle:
         if self.manifest:
             found = new_manifest()
             yield from describe(map(self._spans, self.manifest.parts), found)
-            found.parts = self.manifest.parts
+            found.version, found.parts = self.manifest.version, self.manifest.parts
             if found != self.manifest:
                 raise _damaged("the manifest does not describe its spans")
 
@@ -128,7 +131,10 @@ class Bundle:
             spans = pl.scan_parquet(data).head(PART_SPANS + 1).collect()
         except (pl.exceptions.PolarsError, pa.ArrowException, OSError):
             raise _damaged(f"{part.name} is not Parquet") from None
-        fits = spans.schema == table.SCHEMA and 0 < spans.height == part.spans <= PART_SPANS
+        if wrong := misfits(spans.schema):
+            raise _damaged(f"{part.name} lacks the column {wrong[0]}, or has it in another type")
+        spans = conformed(spans)
+        fits = 0 < spans.height == part.spans <= PART_SPANS
         if not (fits and spans.select(_well_formed.all(ignore_nulls=False)).item()):
             raise _damaged(f"{part.name} does not hold the spans that the format asks for")
         return spans
@@ -160,6 +166,8 @@ _well_formed = pl.all_horizontal(
     _hex("parent_span_id", 16).fill_null(True),
     _hex("linked_trace_id", 32).fill_null(True),
     _hex("linked_span_id", 16).fill_null(True),
+    _hex("pool", 32).fill_null(True),
+    _hex("sums", 32).fill_null(True),
     pl.col("kind").is_in(table.KINDS),
     pl.col("agent").is_in(list(AGENTS)),
     pl.col("session_id").is_not_null(),

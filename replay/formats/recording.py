@@ -10,7 +10,7 @@ from replay.errors import Unreadable, cause
 from replay.formats.jsonl import Parser
 from replay.formats.session import Block, Count, Entry, Message, Shape, Time
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY = b"replay.recording.format"
 
 
@@ -86,7 +86,7 @@ def write_sealed(file: IO[bytes], events: list[RawEvent], redacted: Callable[[An
     import pyarrow.parquet as pq
 
     first = PAYLOAD.one(events[0].data) or Payload()
-    check_format(first.format or FORMAT)
+    check_format(version := first.format or FORMAT)
     data = (redacted(json.loads(bytes(event.data))) for event in events)
     columns = {
         "agent": pa.array([first.agent] * len(events), pa.string()),
@@ -96,7 +96,7 @@ def write_sealed(file: IO[bytes], events: list[RawEvent], redacted: Callable[[An
         "type": [event.type for event in events],
         "data": [msgspec.json.encode(payload).decode() for payload in data],
     }
-    table = pa.table(columns, metadata={FORMAT_KEY: str(FORMAT)})
+    table = pa.table(columns, metadata={FORMAT_KEY: str(version)})
     pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 

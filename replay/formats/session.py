@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 #: The year 2109. Later times are junk, and would overflow OTLP's nanoseconds soon after.
 MAX_TIME = 2**42
@@ -33,6 +33,13 @@ class Cost(Shape):
     cache_read: Amount | None = None
     cache_write: Amount | None = None
     total: Amount | None = None
+    total_from_provider: bool | None = None
+
+
+class Orchestration(Shape):
+    input: Count | None = None
+    output: Count | None = None
+    cache_read: Count | None = None
 
 
 class Usage(Shape):
@@ -41,8 +48,37 @@ class Usage(Shape):
     cache_read: Count | None = None
     cache_write: Count | None = None
     reasoning: Count | None = None
+    total_tokens: Count | None = None
     reasoning_tokens: Count | None = None
+    orchestration: Orchestration | None = None
     cost: Cost | None = None
+
+
+class ProviderUsage(Shape):
+    """As omp passes it on from OpenAI or Google."""
+
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cached_input_tokens: Count | None = None
+    responses_input: Count | None = field(default=None, name="input_tokens")
+    responses_output: Count | None = field(default=None, name="output_tokens")
+    gemini_input: Count | None = field(default=None, name="promptTokenCount")
+    gemini_output: Count | None = field(default=None, name="candidatesTokenCount")
+    gemini_total: Count | None = field(default=None, name="totalTokenCount")
+
+
+class ServerCompaction(Shape):
+    used_tokens: Count | None = None
+    usage: ProviderUsage | None = None
+
+
+class PreservedData(Shape):
+    openai_remote_compaction: ServerCompaction | None = None
+    anthropic_compaction: ServerCompaction | None = None
+
+
+class StopDetails(Shape):
+    type: str | None = None
 
 
 class Block(Shape):
@@ -79,6 +115,7 @@ class Message(Shape):
     model: str | None = None
     usage: Usage | None = None
     stop_reason: str | None = None
+    stop_details: StopDetails | None = None
     response_id: str | None = None
     response_model: str | None = None
     thinking_level: str | None = None
@@ -122,6 +159,9 @@ class Entry(Shape):
     name: str | None = None
     agent: str | None = None
     target_id: str | None = None
+    stop_reason: str | None = None
+    method: str | None = None
+    preserve_data: PreservedData | None = None
     from_hook: bool | None = None
     from_extension: bool | None = None
     custom_type: str | None = None
@@ -145,3 +185,11 @@ class TaskDetails(Shape):
 
     results: tuple[Subagent, ...] = ()
     progress: tuple[Subagent, ...] = ()
+
+
+class ImageDetails(Shape):
+    """Of omp's `generate_image`, whose call is billed and stands nowhere else."""
+
+    provider: str | None = None
+    model: str | None = None
+    usage: ProviderUsage | None = None

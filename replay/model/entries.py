@@ -10,6 +10,7 @@ import polars as pl
 
 from replay.model.columns import FLAG, REAL, ROW, TEXT, WHOLE, Columns, typed
 from replay.model.events import SESSION
+from replay.model.tokens import COSTS, TOKENS
 
 
 class Entries(NamedTuple):
@@ -23,7 +24,7 @@ class Entries(NamedTuple):
     #: Tool results, and the recorder's word that a tool has ended.
     results: pl.DataFrame
     nested_calls: pl.DataFrame
-    #: The subagents that a result names.
+    #: What a result calls its subagents by. A null name still shows that it has some.
     children: pl.DataFrame
     #: Usage that is stated anywhere but on a reply.
     charges: pl.DataFrame
@@ -34,21 +35,26 @@ class Entries(NamedTuple):
 
 
 _LINE = {"line": ROW}
-_USAGE = typed(WHOLE, "input output cache_read cache_write reasoning") | typed(
-    REAL, "cost cost_input cost_output cost_cache_read cost_cache_write"
+_USAGE = {
+    **dict.fromkeys((*TOKENS, "reasoning_tokens", "stated_total"), WHOLE),
+    **typed(WHOLE, "orchestration_input orchestration_cache_read orchestration_output"),
+    **dict.fromkeys(COSTS, REAL),
+    "cost_from_provider": FLAG,
+}
+_CALL = (
+    _LINE | _USAGE | typed(TEXT, "provider model api stop_reason response_id") | {"duration": REAL}
 )
-_CALL = _LINE | _USAGE | typed(TEXT, "provider model api")
 _TOOL_CALL = _LINE | typed(TEXT, "call_id tool arguments intent") | {"input_size": WHOLE}
 SCHEMAS: dict[str, Columns] = {
     "headers": {"copy": WHOLE} | SESSION,
     # `seconds` is the entry's time since the epoch, and `stamp` its message's, in milliseconds.
     "lines": typed(WHOLE, "copy stamp") | typed(TEXT, "type role id") | {"seconds": REAL},
     "messages": _CALL
-    | typed(TEXT, "text stop_reason response_model response_id thinking_level")
+    | typed(TEXT, "text stop_detail response_model thinking_level")
     # `error` is content. `error_text` is only classed, and never kept.
     | typed(TEXT, "error_kind error_text error")
     | typed(WHOLE, "size ended http_status")
-    | typed(REAL, "duration ttft")
+    | {"ttft": REAL}
     | typed(FLAG, "steering retried"),
     "tool_calls": _TOOL_CALL,
     "tool_starts": _LINE | {"call_id": TEXT, "started": WHOLE},
@@ -58,8 +64,14 @@ SCHEMAS: dict[str, Columns] = {
     | {"size": WHOLE, "duration": REAL},
     "nested_calls": _TOOL_CALL | typed(TEXT, "status text") | {"duration": REAL},
     "children": _LINE | {"name": TEXT},
-    "charges": _CALL | {"purpose": TEXT},
-    "notes": _LINE | typed(TEXT, "provider model target_id") | typed(FLAG, "at_work by_extension"),
+    # The `origin` is a `call`, a `summary` of subagents, one `child`'s part of that, or a `quote`
+    # of a child's whole reply. `child` numbers the children of one result.
+    "charges": _CALL
+    | typed(TEXT, "origin purpose child_file")
+    | typed(WHOLE, "child quoted_stamp"),
+    "notes": _LINE
+    | typed(TEXT, "provider model target_id method")
+    | typed(FLAG, "at_work by_extension"),
     "signals": _LINE
     | {"event": TEXT}
     | typed(WHOLE, "seq time")

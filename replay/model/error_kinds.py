@@ -1,14 +1,44 @@
 """The kinds of provider error. Its text is classed by these, so that it need not be kept."""
 
 MAX_ERROR_TEXT = 2000
-#: The first match wins. The recorder gets this table too, so patterns must also be JavaScript.
-ERROR_KINDS = {
-    "aborted": r"^this operation was aborted\.?$",
-    "context_overflow": r"context.?(length|window|size|overflow)|prompt is too long"
-    r"|input is too long|maximum (context|prompt)|input token count|request_too_large|^413\b",
-    "rate_limit": r"\b429\b|rate.?limit|too many requests|quota|usage limit|resource.?exhausted",
-    "overload": r"\b(503|529)\b|overload|unavailable|capacity",
-    "auth": r"\b40[13]\b|unauthori[sz]ed|authenticat|forbidden|api.?key|permission.?(denied|error)",
-    "network": r"\b(408|502|504)\b|network|connection|socket|timed? ?out|fetch failed|terminated"
-    r"|econn|enotfound|eai_again|stream ended",
-}
+#: The first match wins, in any letter case. Both Polars and the recorder's JavaScript run these.
+ERROR_KINDS = (
+    ("aborted", r"^this operation was aborted\.?$"),
+    (
+        "context_overflow",
+        r"context.?(length|window|size|overflow)|prompt is too long|input is too long"
+        r"|maximum (context|prompt)|input token count|request_too_large|^413\b",
+    ),
+    # A short wait ends these, though some speak of a quota.
+    ("rate_limit", r"per.?(min|second)|\b[tr]pm\b|e\.g\. check quota"),
+    (
+        "quota",
+        r"\b402\b|quota|usage.?limit|billing|payment|\bcredits?\b|(\b|_)balance\b|insufficient.?funds"
+        r"|extra usage|spend(ing)?.?(limit|cap)|budget.?(has been )?exceeded|exceeded.?budget"
+        r"|(daily|weekly|monthly|hour|plan|session).{0,20}limit|per.?day"
+        r"|(hit|reached) your ((free|token|message) )?limit"
+        r"|(plan|subscription|package|trial).{0,20}(expired|ended|exhausted)",
+    ),
+    (
+        "content_filter",
+        r"content.?(filter|polic|management)|usage polic|\bsafety\b|moderation|flagged|guardrail"
+        r"|prohibited.?content|recitation|refusal|inappropriate|reason:? sensitive"
+        r"|sensitive (content|words)",
+    ),
+    ("rate_limit", r"\b429\b|rate.?limit|too many requests|resource.?exhausted"),
+    ("overload", r"\b(503|529)\b|overload|unavailable|capacity"),
+    (
+        "auth",
+        r"\b40[13]\b|unauthori[sz]ed|authenticat|forbidden|api.?key|permission.?(denied|error)",
+    ),
+    (
+        "network",
+        r"\b(408|502|504)\b|network|connection|socket|timed? ?out|fetch failed|terminated"
+        r"|econn|enotfound|eai_again|stream ended",
+    ),
+    (
+        "invalid_request",
+        r"\b(400|404|422)\b|invalid.?(request|argument|param)|bad.?request|not.?found"
+        r"|unsupported|not supported|does not exist|validation.?(error|exception)",
+    ),
+)

@@ -3,6 +3,9 @@
 Each row is of one `kind`, and belongs to one `copy`. The table's columns are the union of the
 kinds'. The rows of one copy and kind are in the source's order. Times are epoch milliseconds.
 Whatever a source does not know is null, flags included, so that copies merge field by field.
+
+A rule that stops counting an event marks it `void`, and does not leave it out: the store would
+keep an earlier reading's as something that the file has lost.
 """
 
 import polars as pl
@@ -17,6 +20,7 @@ EVENT: Columns = {
     "occurrence": WHOLE,
     # When the entry was written, or the recorder saw it.
     "written": WHOLE,
+    "void": FLAG,
 }
 #: One copy's header.
 SESSION: Columns = {
@@ -25,6 +29,8 @@ SESSION: Columns = {
     "recorded": FLAG,
     # The key that other files use when they refer to this one by its path.
     "place": TEXT,
+    # The key that a tool's result names its file by.
+    "file": TEXT,
     **typed(TEXT, "parent_place parent_session_id"),
     # The header names the parent, so entries may have been inherited from it.
     "forked": FLAG,
@@ -39,17 +45,22 @@ _CALL: Columns = {
     # How many steps of its copy come before it.
     "position": WHOLE,
     "is_reply": FLAG,
-    **typed(TEXT, "provider model api"),
+    **typed(TEXT, "provider model api stop_reason response_id"),
     **dict.fromkeys((*TOKENS, "reasoning_tokens"), WHOLE),
     **dict.fromkeys(COSTS, REAL),
-    "started": WHOLE,
+    # Made of the counts as they were stated, and only here where those have been corrected.
+    "fingerprint": pl.UInt64(),
+    "tie": WHOLE,
+    **typed(WHOLE, "started ended"),
 }
 #: A user's message or a model's reply, with what was seen around it.
 STEP: Columns = {
     **_CALL,
-    **typed(TEXT, "text stop_reason response_model response_id thinking_level error_kind error"),
-    **typed(WHOLE, "size tool_count ended ttft_ms http_status"),
+    **typed(TEXT, "text response_model thinking_level error_kind error"),
+    **typed(WHOLE, "size tool_count ttft_ms http_status"),
     **typed(FLAG, "steering retried"),
+    # The provider broke its turn off, for the agent to ask again.
+    "paused": FLAG,
     # When a message that is not the user's (an extension's, a reminder) asked for this reply.
     "cued": WHOLE,
     # The recorder's word on whether a prompt begins here.
@@ -62,7 +73,19 @@ STEP: Columns = {
     **typed(FLAG, "exited cut_off"),
 }
 #: A usage record that is no reply in the conversation.
-SIDE_CALL: Columns = {**_CALL, "purpose": TEXT}
+SIDE_CALL: Columns = {
+    **_CALL,
+    "purpose": TEXT,
+    # It may repeat the calls of subagents: of those in `child_file`, if that is named.
+    "sums_up": FLAG,
+    "child_file": TEXT,
+    # Numbers the later parts of a summary that is divided among children.
+    "share": WHOLE,
+    # A subagent's whole reply, found in a result's details.
+    "quoted": FLAG,
+    # The stamp of the summary that it is, or is part of.
+    "summary": WHOLE,
+}
 #: A call and its result. The stamp, occurrence and written time are its reply's.
 TOOL: Columns = {
     **EVENT,
@@ -74,7 +97,7 @@ TOOL: Columns = {
     **typed(WHOLE, "input_size size answered answer_written duration started ended"),
     # `/n/m` of a nested call, and of the call above it.
     **typed(TEXT, "suffix parent_suffix"),
-    # The subagents that it started.
+    # What its result calls the subagents that it tells of.
     "spawned": pl.List(TEXT),
 }
 KINDS = {

@@ -1,6 +1,7 @@
 """Span ids and fingerprints. Both are stored data: nothing here may change its result."""
 
 from hashlib import sha256
+from zlib import crc32
 
 import polars as pl
 
@@ -41,15 +42,27 @@ def _mix(*numbers: pl.Expr) -> pl.Expr:
     return mixed
 
 
-#: Names a call with tokens, whichever session holds it.
-fingerprint = pl.when(spans.total_tokens > 0).then(
-    _mix(
-        spans.call_stamp,
-        _number(pl.col("provider")),
-        _number(pl.col("model")),
-        *map(pl.col, TOKENS),
-    )
-)
+def fingerprint(stamp: pl.Expr) -> pl.Expr:
+    """Names a call with tokens, whichever session holds it."""
+    names = _number(pl.col("provider")), _number(pl.col("model"))
+    return pl.when(spans.total_tokens > 0).then(_mix(stamp, *names, *map(pl.col, TOKENS)))
+
+
+def numbered(fingerprint: pl.Expr, number: pl.Expr) -> pl.Expr:
+    """Tells apart distinct calls with one fingerprint. The first keeps it."""
+    mixed = _mix(fingerprint.reinterpret(signed=True), number)
+    return pl.when(number > 0, fingerprint.is_not_null()).then(mixed).otherwise(fingerprint)
+
+
+def response(response_id: pl.Expr) -> pl.Expr:
+    """Enough of a response's id to tell it from another with the same fingerprint."""
+
+    def checksums(texts: pl.Series) -> pl.Series:
+        return pl.Series([crc32(t) if t else None for t in texts.cast(pl.Binary)], dtype=pl.Int64)
+
+    return response_id.map_batches(checksums, pl.Int64, is_elementwise=True)
+
+
 #: Changes when a span that was already sent would now be sent differently, content aside.
 digest = _mix(
     *map(pl.col, ("start", "end", "failed", "incomplete", "turn_count", "output_bytes")),
@@ -61,3 +74,12 @@ digest = _mix(
 def call_tie(stamp: pl.Expr, tokens: pl.Expr) -> pl.Expr:
     """Equal for all copies of a call, and seldom for others. Sessions that share one are kin."""
     return pl.when(tokens > 0).then(stamp * TIE_BASE + tokens % TIE_BASE)
+
+
+def with_call_ids(calls: pl.DataFrame) -> pl.DataFrame:
+    """Fills in `fingerprint` and `tie` where they were not fixed before a correction."""
+    stamp = pl.col("stamp")
+    return calls.with_columns(
+        fingerprint=pl.coalesce("fingerprint", fingerprint(stamp)),
+        tie=pl.coalesce("tie", call_tie(stamp, spans.total_tokens)),
+    )

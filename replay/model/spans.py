@@ -1,6 +1,6 @@
 """The spans table: what rebuilding gives, a bundle holds, and reports and uploads read.
 
-Times are epoch milliseconds and ids are hex. `trace/attributes.py` maps the columns to OTLP.
+Times are epoch milliseconds and ids are hex. `otlp/attributes.py` maps the columns to OTLP.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,17 +40,36 @@ SCHEMA = pl.Schema(
     | typed(TEXT, "parent_session_id linked_trace_id linked_span_id")
     | dict.fromkeys(CONTENT_COLUMNS, TEXT)
 )
+#: What lets a call be counted once across bundles and uploads. None of it becomes an attribute.
+IDENTITY_SCHEMA = pl.Schema(
+    {
+        # The `SPAN_RULES` that made the span.
+        "rules": WHOLE,
+        # Of a call with tokens: `ids.call_tie`, `ids.fingerprint` and `ids.response`.
+        "tie": WHOLE,
+        "fingerprint": pl.UInt64(),
+        "response": WHOLE,
+        # The pool of subagents' calls that it is in, and the stamp of the summary that covers it.
+        "pool": TEXT,
+        "summary": WHOLE,
+        # Of a summary: the pool that it stands for, and how much of that has been taken out of it.
+        "sums": TEXT,
+        "known_tokens": WHOLE,
+    }
+)
 #: Columns that rebuilding adds, and that never leave the machine. `folders` has the working
 #: directory of every copy, with NUL between: empty if none is known, and null from a bundle.
 LOCAL_SCHEMA = pl.Schema({"family": WHOLE, "cwd": TEXT, "folders": TEXT, "final": FLAG})
-FULL_SCHEMA = pl.Schema(SCHEMA | LOCAL_SCHEMA)
+FULL_SCHEMA = pl.Schema(SCHEMA | IDENTITY_SCHEMA | LOCAL_SCHEMA)
 
 is_root = pl.col("kind") == "session"
 is_chat = pl.col("kind") == "chat"
 total_tokens = pl.sum_horizontal(TOKENS)
 input_tokens = pl.sum_horizontal(TOKENS[:3])
-#: A side call's start may be unknown to one source, but its end is its entry's time in all.
-call_stamp = pl.when(pl.col("purpose").is_null()).then("start").otherwise("end")
+#: A session that is nobody's child yet may be named by a summary, by the id in its file's name.
+pool = pl.coalesce("pool", "trace_id")
+#: A program that embeds Pi stores its delivery notes as replies of these. They made no request.
+is_delivery_note = pl.col("model").is_in(["delivery-mirror", "gateway-injected"]).fill_null(False)
 #: How many spans a root's totals cover.
 coverage = pl.sum_horizontal("prompt_count", "turn_count", "chat_count", "tool_count")
 #: Whole numbers add up to the same in any order, which fractions of a dollar do not.

@@ -3,6 +3,7 @@
 import polars as pl
 
 from replay.model import events
+from replay.model.columns import filled_out, looked_up
 from replay.model.entries import Entries
 from replay.normalize.side_calls import side_calls_of, unmetered_of
 from replay.normalize.steps import steps_of
@@ -21,7 +22,19 @@ def normalize(entries: Entries) -> pl.DataFrame:
         "SideCall": side_calls_of(entries),
         "Unmetered": unmetered_of(entries),
     }
+    if (imports := entries.lines.filter(type="foreign_session_import")).height:
+        for kind in ("Step", "SideCall", "Unmetered"):
+            rows[kind] = _with_imported_void(rows[kind], imports)
     return pl.concat([_as_events(rows[kind], kind) for kind in events.KINDS], how="diagonal")
+
+
+def _with_imported_void(rows: pl.DataFrame, imports: pl.DataFrame) -> pl.DataFrame:
+    """omp copies another agent's session, and then marks that it has. That work was not ours."""
+    marks = imports.group_by("copy").agg(mark=pl.max("line"))
+    rows = looked_up(filled_out(rows, events.EVENT), marks, "copy")
+    return rows.with_columns(
+        void=pl.when(pl.col("line") < pl.col("mark")).then(True).otherwise("void")
+    )
 
 
 def _as_events(rows: pl.DataFrame, kind: str) -> pl.DataFrame:

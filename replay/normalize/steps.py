@@ -5,6 +5,7 @@ import polars as pl
 from replay.model.columns import earlier_alike, looked_up
 from replay.model.entries import Entries
 from replay.model.error_kinds import ERROR_KINDS
+from replay.model.spans import is_delivery_note
 from replay.normalize.recorded import with_recorded_facts
 from replay.normalize.timeline import is_reply, upcoming
 from replay.normalize.usage import with_model, with_usage
@@ -31,12 +32,14 @@ def steps_of(entries: Entries) -> pl.DataFrame:
 def _replies(replies: pl.DataFrame, entries: Entries) -> pl.DataFrame:
     called = entries.tool_calls["line"]
     edits = entries.notes.filter(col("target_id").is_not_null())
-    replies = with_model(with_usage(replies), entries).with_columns(
+    replies = with_usage(with_model(replies, entries)).with_columns(
         pl.when(_failed).then(col("http_status", "error")),
         ended=pl.coalesce("ended", col("stamp") + col("duration").round().cast(pl.Int64)),
         ttft_ms=col("ttft").round(),
         tool_count=called.search_sorted(replies["line"], "right")
         - called.search_sorted(replies["line"], "left"),
+        paused=pl.when(stop_detail="pause_turn").then(True),
+        void=pl.when(is_delivery_note).then(True),
         retried=pl.coalesce("retried", _is_hidden_for_a_retry(edits)),
     )
     return looked_up(replies.drop("error_kind"), _error_kinds(replies.filter(_failed)), "line")
@@ -49,7 +52,7 @@ def _error_kinds(failures: pl.DataFrame) -> pl.DataFrame:
     ).str.strip_chars()
     kinds = (
         pl.when(text.str.contains(f"(?i){pattern}")).then(pl.lit(kind))
-        for kind, pattern in ERROR_KINDS.items()
+        for kind, pattern in ERROR_KINDS
         if failures.height
     )
     return failures.select("line", error_kind=pl.coalesce("error_kind", *kinds, pl.lit("other")))

@@ -24,8 +24,8 @@ def tools_of(entries: Entries, steps: pl.DataFrame) -> pl.DataFrame:
     if entries.tool_starts.height:
         calls = _with_starts(calls, entries.tool_starts, entries.lines)
     if entries.children.height:
-        named = entries.children.drop_nulls("name").group_by(answer_line="line")
-        calls = looked_up(calls, named.agg(spawned="name"), "answer_line")
+        named = entries.children.group_by(answer_line="line").agg(spawned=col("name").drop_nulls())
+        calls = looked_up(calls, named, "answer_line")
     if entries.nested_calls.height:
         return pl.concat([calls, _nested(entries.nested_calls, outcomes, calls)], how="diagonal")
     return calls

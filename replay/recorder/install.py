@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replay.agents import AGENTS
-from replay.agents.folders import agent_folders
+from replay.agents.folders import agent_folders, pi_trusts
 from replay.config import Config
 from replay.errors import ReplayError
 from replay.model.error_kinds import ERROR_KINDS
@@ -25,6 +25,8 @@ class Slot(NamedTuple):
 
     agent: str
     path: Path
+    #: None for the place that serves every project.
+    project: Path | None
 
     @property
     def is_taken(self) -> bool:
@@ -33,6 +35,19 @@ class Slot(NamedTuple):
     @property
     def is_ours(self) -> bool:
         return self.path.is_file() and _SIGNATURE in self.path.read_bytes()[:64]
+
+    def obstacle(self, config: Config) -> tuple[str, str] | None:
+        """Why the agent would not load the recorder from here, and what to do about it."""
+        if (
+            self.project
+            and AGENTS[self.agent].asks_for_trust
+            and not pi_trusts(config, self.project)
+        ):
+            return (
+                f"Pi will not load {self.path}, as it does not trust this project",
+                "Run /trust in Pi here, start Pi with --approve, or install without --project",
+            )
+        return None
 
     def settings(self) -> dict[str, Any]:
         found = _SETTINGS.search(self.path.read_text(encoding="utf-8"))
@@ -55,7 +70,7 @@ def agents_found(config: Config) -> list[str]:
 def slot_of(config: Config, agent: str, project: Path | None) -> Slot:
     profile = AGENTS[agent]
     folder = project / profile.project_folder if project else agent_folders(config, agent)[0]
-    return Slot(agent, folder / profile.recorder_folder / FILE_NAME)
+    return Slot(agent, folder / profile.recorder_folder / FILE_NAME, project)
 
 
 def failure_notes(config: Config) -> list[Path]:

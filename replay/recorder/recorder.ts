@@ -13,19 +13,25 @@ interface Settings {
   home: string;
   /** Where a failure is noted: the first place that can be written. */
   failureNotes: string[];
-  errorKinds: Record<string, string>;
+  errorKinds: [kind: string, pattern: string][];
   intentArguments: Record<string, string | null>;
 }
 // The agents' own objects. Their shapes change between versions, so every field may be missing.
 type Loose = Record<string, any>;
 interface Api {
+  /** omp's own exports. */
+  pi?: Loose;
   on(name: string, handler: (event: Loose, ctx: Loose) => void): void;
 }
 
 const SETTINGS: Settings = JSON.parse("{}");
-const FORMAT = 1;
+const FORMAT = 2;
 const MAX_TEXT = 65_536;
+const MAX_DETAILS_DEPTH = 12;
+const NAME = /^[\w./:@+-]{1,200}$/;
 const STARTS = ["session_start", "session_switch", "session_branch"];
+// Usage entries fire no event of their own, so they are looked for at these.
+const PAUSES = ["agent_end", "agent_settled", "session_shutdown"];
 const SHARED_EVENTS = [
   "session_start", "session_shutdown", "session_compact", "session_tree",
   "agent_start", "agent_end", "turn_start", "message_end",
@@ -44,12 +50,13 @@ const OWN_EVENTS: Record<string, string[]> = {
   ],
 };
 
-export default function record(api: Api): void {
+export default function record(api: Api): Promise<void> | void {
   // omp also loads what was installed for Pi, when one folder serves both.
   const agent = "pi" in api && "logger" in api ? "omp" : SETTINGS.agent;
   const capture = /^(1|true|yes|on)$/i.test(process.env.FI_CAPTURE_CONTENT?.trim() ?? "");
   const summarize = new Summarizer(agent, capture);
   const journals = new Map<string, Journal>();
+  let version: string | undefined = api.pi?.VERSION ?? packageVersion();
 
   function observe(type: string, event: Loose, ctx: Loose): void {
     const time = Date.now();
@@ -61,8 +68,12 @@ export default function record(api: Api): void {
     }
     let journal = journals.get(id);
     if (!journal || (starts && journal.ended)) {
-      journal = new Journal(time, summarize.session(id, ctx));
+      journal = new Journal(time, { ...summarize.session(id, ctx), version });
+      journal.unseen(usageEntries(ctx)); // those of earlier runs, or of a fork's parent
       journals.set(id, journal);
+    }
+    for (const entry of PAUSES.includes(type) ? journal.unseen(usageEntries(ctx)) : []) {
+      journal.append("usage_entry", time, { entry: summarize.entry(entry) });
     }
     journal.append(type, time, summarize.event(type, event, ctx));
     if (type === "session_shutdown") journal.end();
@@ -77,11 +88,14 @@ export default function record(api: Api): void {
       }
     });
   }
+  // Only a compiled Pi needs this, and it waits for the promise before the session starts.
+  if (!version) return exportedVersion().then((found) => void (version = found));
 }
 
 class Journal {
   ended = false;
   private readonly path: string;
+  private readonly seenEntries = new Set<string>();
   private seq = 0;
   /** Goes before the next line, until a write has succeeded. */
   private owed: string;
@@ -103,6 +117,11 @@ class Journal {
       this.owed ||= "\n"; // closes a half-written line
       throw error;
     }
+  }
+
+  /** From now on they count as seen. */
+  unseen(entries: Loose[]): Loose[] {
+    return entries.filter((entry) => !this.seenEntries.has(entry.id) && this.seenEntries.add(entry.id));
   }
 
   end(): void {
@@ -143,7 +162,6 @@ class Summarizer {
       header: { id, cwd: ctx.cwd, ...pick(manager.getHeader?.(), "timestamp cwd parentSession") },
       sessionFile: manager.getSessionFile?.(),
       mode: ctx.mode,
-      version: agentVersion(),
       identity: pick(ctx.agent, "kind id name depth parentId"),
       text: this.content(manager.getSessionName?.()),
     };
@@ -165,14 +183,26 @@ class Summarizer {
       case "session_compact":
       case "session_tree": {
         const entry = event.compactionEntry ?? event.summaryEntry;
-        const facts = pick(entry, "type timestamp fromHook fromExtension");
-        return { ...data, entry: entry && { ...facts, usage: usage(entry.usage) } };
+        return { ...data, entry: entry && this.entry(entry) };
       }
       case "session_info_changed":
         return { ...data, text: this.content(event.name) };
     }
     const model = type === "model_select" ? event.model : STARTS.includes(type) ? ctx.model : undefined;
     return { ...data, provider: model?.provider, model: model?.id };
+  }
+
+  entry(entry: Loose): Loose {
+    const { openaiRemoteCompaction: openai, anthropicCompaction: anthropic } = entry.preserveData ?? {};
+    return {
+      ...pick(entry, "type timestamp fromHook fromExtension"),
+      ...names(entry, "kind purpose method provider model api stopReason"),
+      usage: usage(entry.usage),
+      preserveData: (openai ?? anthropic) && {
+        openaiRemoteCompaction: openai && { ...pick(openai, "usedTokens"), usage: providerUsage(openai.usage) },
+        anthropicCompaction: pick(anthropic, "usedTokens"),
+      },
+    };
   }
 
   private message(message: Loose): Loose {
@@ -186,12 +216,13 @@ class Summarizer {
     return {
       ...pick(message, "role timestamp steering toolCallId toolName isError api provider model stopReason"),
       ...pick(message, "responseId responseModel thinkingLevel durationMs duration completedAt ttft errorStatus"),
+      stopDetails: names(message.stopDetails, "type"),
       usage: usage(message.usage),
       textBytes: Buffer.byteLength(text),
       content: this.content(text) ? [{ type: "text", text: this.content(text) }, ...calls] : calls,
       errorKind: failed ? errorKind(message) : undefined,
       errorMessage: failed ? this.content(message.errorMessage) : undefined,
-      details: message.toolName === "task" ? { results: subagents(message.details) } : undefined,
+      details: details(message),
     };
   }
 
@@ -213,30 +244,74 @@ class Summarizer {
 }
 
 /** The named fields that are plain values. */
-function pick(source: Loose | null | undefined, names: string): Loose | undefined {
+function pick(source: Loose | null | undefined, fields: string): Loose | undefined {
   if (!source) return undefined;
   const picked: Loose = {};
-  for (const name of names.split(" ")) if (typeof source[name] !== "object") picked[name] = source[name];
+  for (const name of fields.split(" ")) if (typeof source[name] !== "object") picked[name] = source[name];
   return picked;
 }
 
-function usage(source: Loose | undefined): Loose | undefined {
-  const amounts = "input output cacheRead cacheWrite";
-  return source && { ...pick(source, `${amounts} reasoning reasoningTokens`), cost: pick(source.cost, `${amounts} total`) };
+/** The named fields that look like names, and so hold no free text. */
+function names(source: Loose | null | undefined, fields: string): Loose | undefined {
+  const found = Object.entries(pick(source, fields) ?? {});
+  return source ? Object.fromEntries(found.filter(([, value]) => typeof value === "string" && NAME.test(value))) : undefined;
 }
 
-function subagents(details: Loose | undefined): unknown[] {
-  return [details?.results, details?.progress].flat().filter(Boolean).map((child) => pick(child, "id"));
+function usage(source: Loose | undefined): Loose | undefined {
+  if (!source) return undefined;
+  const amounts = "input output cacheRead cacheWrite";
+  return {
+    ...pick(source, `${amounts} totalTokens reasoning reasoningTokens`),
+    orchestration: pick(source.orchestration, amounts),
+    cost: typeof source.cost === "number" ? { total: source.cost } : pick(source.cost, `${amounts} total totalFromProvider`),
+  };
+}
+
+function providerUsage(source: Loose | undefined): Loose | undefined {
+  const openai = "inputTokens outputTokens cachedInputTokens input_tokens output_tokens";
+  return pick(source, `${openai} promptTokenCount candidatesTokenCount totalTokenCount`);
+}
+
+function usageEntries(ctx: Loose): Loose[] {
+  const entries: Loose[] = ctx.sessionManager.getEntries?.() ?? [];
+  return entries.filter((entry) => entry.type === "usage" || entry.type === "model_usage");
+}
+
+/** What a tool's result says of subagents, or of a call of its own. */
+function details({ toolName, details: stated, usage: summary }: Loose): Loose | undefined {
+  if (!stated) return undefined;
+  if (toolName === "generate_image") return { ...names(stated, "provider model"), usage: providerUsage(stated.usage) };
+  if (toolName !== "task" || summary) return subagents(stated, MAX_DETAILS_DEPTH) ?? (summary && {});
+  const tasks = [stated.results, stated.progress].flat().filter(Boolean);
+  return { results: [...tasks.map((task) => pick(task, "id")), subagents(stated, MAX_DETAILS_DEPTH) ?? {}] };
+}
+
+/** Only the nodes that lead to an agent or a whole reply. Keys may be content, so all become `results`. */
+function subagents(node: Loose, depth: number): Loose | undefined {
+  if (node.role === "assistant") {
+    const facts = { ...names(node, "role api provider model stopReason responseId"), ...pick(node, "timestamp durationMs duration") };
+    return node.usage && { ...facts, usage: usage(node.usage) };
+  }
+  const results: Loose[] = [];
+  for (const value of depth ? Object.values(node) : []) {
+    const found = value && typeof value === "object" && !ArrayBuffer.isView(value) && subagents(value, depth - 1);
+    if (found) results.push(found);
+  }
+  const named = [node.agent, node.agentId, node.agentName, node.subagentType, node.sessionFile];
+  if (!named.some((value) => value && typeof value === "string")) {
+    return results.length || typeof node.runId === "string" ? { ...names(node, "runId"), results } : undefined;
+  }
+  const file = /\.jsonl$/.test(node.sessionFile) ? pick(node, "sessionFile") : undefined;
+  return { agent: "subagent", ...names(node, "agentId runId model"), ...file, usage: usage(node.usage), results };
 }
 
 function errorKind(message: Loose): string {
   const text = `${message.errorStatus || ""} ${message.errorMessage ?? ""}`.trim().slice(0, 2000);
-  const kinds = Object.entries(SETTINGS.errorKinds);
-  return kinds.find(([, pattern]) => new RegExp(pattern, "i").test(text))?.[0] ?? "other";
+  return SETTINGS.errorKinds.find(([, pattern]) => new RegExp(pattern, "i").test(text))?.[0] ?? "other";
 }
 
-/** Neither agent tells an extension its version, but the package that was started does. */
-function agentVersion(): string | undefined {
+/** Pi does not tell an extension its version, but the package that was started does. */
+function packageVersion(): string | undefined {
   let folder = "";
   for (let level = 0; level < 3; level++) {
     try {
@@ -245,6 +320,17 @@ function agentVersion(): string | undefined {
       if (found.name.endsWith("/pi-coding-agent")) return found.version;
     } catch {
       // not at this level
+    }
+  }
+  return undefined;
+}
+
+async function exportedVersion(): Promise<string | undefined> {
+  for (const scope of ["@earendil-works", "@mariozechner"]) {
+    try {
+      return (await import(`${scope}/pi-coding-agent`)).VERSION;
+    } catch {
+      // not under this name
     }
   }
   return undefined;

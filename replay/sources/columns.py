@@ -17,6 +17,7 @@ from replay.formats.session import (
     Entry,
     Marker,
     Message,
+    NestedCall,
     TaskDetails,
     Usage,
     milliseconds,
@@ -24,6 +25,9 @@ from replay.formats.session import (
 from replay.model.columns import Columns
 from replay.model.entries import SCHEMAS, Entries
 from replay.model.error_kinds import MAX_ERROR_TEXT
+from replay.sources.charges import Charge, charge_of_entry, charges_of_result
+from replay.sources.details import TELLTALES, Details
+from replay.sources.headers import agent_id_in
 
 #: Lets content through the privacy gate. Without one, no content is kept.
 Keep = Callable[[str], str] | None
@@ -122,6 +126,7 @@ class Puller:
             model=[m.model for m in messages],
             api=[m.api for m in messages],
             stop_reason=[m.stop_reason for m in messages],
+            stop_detail=[m.stop_details and m.stop_details.type for m in messages],
             response_model=[m.response_model for m in messages],
             response_id=[m.response_id for m in messages],
             thinking_level=[m.thinking_level for m in messages],
@@ -171,21 +176,37 @@ class Puller:
             duration=[result.duration_ms for result in results],
             pruned=[result.pruned_at is not None for result in results],
         )
+        all_details = b"".join([result.details for result in results])
+        telltales = [telltale for telltale in TELLTALES if telltale in all_details]
         for line, result in by_line.items():
-            if result.usage:
-                self._add_charge(line, result.usage, purpose="tool")
             if result.nested_calls:
-                calls = result.nested_calls.calls
-                self.tables["nested_calls"].add(
-                    line=[line] * len(calls),
-                    **self.call_columns(calls),
-                    status=[call.status for call in calls],
-                    duration=[call.duration_ms for call in calls],
-                    **self._contents(text=(call.error for call in calls)),
-                )
-            if result.tool_name == "task" and (task := _TASK.one(result.details)):
-                for child in task.results + task.progress:
-                    self.tables["children"].add_row(line=line, name=child.id)
+                self._add_nested_calls(line, result.nested_calls.calls)
+            if telltales or result.usage or result.tool_name in ("task", "generate_image"):
+                self._add_delegation(line, result, telltales)
+
+    def _add_nested_calls(self, line: int, calls: Sequence[NestedCall]) -> None:
+        self.tables["nested_calls"].add(
+            line=[line] * len(calls),
+            **self.call_columns(calls),
+            status=[call.status for call in calls],
+            duration=[call.duration_ms for call in calls],
+            **self._contents(text=(call.error for call in calls)),
+        )
+
+    def _add_delegation(self, line: int, result: Message, telltales: list[bytes]) -> None:
+        """The subagents that a result tells of, and the usage that it states."""
+        details = (
+            Details(result.details) if any(map(bytes(result.details).count, telltales)) else None
+        )
+        names: list[str | None] = []
+        if result.tool_name == "task" and (task := _TASK.one(result.details)):
+            names += [child.id for child in task.results + task.progress if child.id]
+        if details and (details.names or details.names_an_agent or details.replies):
+            names += [*details.names, None]
+            self.headers[-1].setdefault("named_files", []).extend(details.files)
+        self.tables["children"].add(line=[line] * len(names), name=names)
+        for charge in charges_of_result(result, details):
+            self._add_charge(line, charge)
 
     def _add_other(self, line: int, entry: Entry) -> None:
         note = self.tables["notes"].add_row
@@ -207,19 +228,25 @@ class Puller:
             case "context_edit":
                 note(line=line, target_id=entry.target_id)
             case "session_info":
-                self.headers[-1]["text"] = self._content(entry.name)
+                self.name_session(entry.name)
             case "session_init":
                 self.headers[-1] |= {"subagent": True, "agent_name": entry.agent}
-            case "compaction" | "branch_summary" | "usage" | "model_usage" if entry.usage:
-                purpose = entry.purpose or entry.kind or entry.type
-                named = {"provider": entry.provider, "model": entry.model, "api": entry.api}
-                self._add_charge(line, entry.usage, purpose=purpose, **named)
-            case "compaction":
-                note(line=line, by_extension=bool(entry.from_hook or entry.from_extension))
+            case "compaction" | "branch_summary" | "usage" | "model_usage":
+                if charge := charge_of_entry(entry):
+                    self._add_charge(line, charge)
+                if entry.type == "compaction" and not entry.usage:
+                    by_extension = bool(entry.from_hook or entry.from_extension)
+                    note(line=line, method=entry.method, by_extension=by_extension)
 
-    def _add_charge(self, line: int, usage: Usage, **cells: object) -> None:
-        columns = {name: [cell] for name, cell in cells.items()}
-        self.tables["charges"].add(line=[line], **_usage_columns([usage]), **columns)
+    def name_session(self, name: str | None) -> None:
+        header = self.headers[-1]
+        header["text"] = self._content(name)
+        if header.get("forked") and (agent_id := agent_id_in(name)):
+            header |= {"subagent": True, "agent_id": agent_id}
+
+    def _add_charge(self, line: int, charge: Charge) -> None:
+        columns = {name: [cell] for name, cell in charge.cells.items()}
+        self.tables["charges"].add(line=[line], **_usage_columns([charge.usage]), **columns)
 
     def _texts(self, messages: list[Message]) -> dict[str, Any]:
         """The UTF-8 size of each message's text blocks, and their text if content is kept."""
@@ -252,12 +279,18 @@ def _text_of(message: Message) -> str:
 
 def _usage_columns(usages: list[Usage]) -> dict[str, Any]:
     costs = [usage.cost or _NO_COST for usage in usages]
+    beside = [usage.orchestration for usage in usages]
     return {
-        "input": [usage.input for usage in usages],
-        "output": [usage.output for usage in usages],
-        "cache_read": [usage.cache_read for usage in usages],
-        "cache_write": [usage.cache_write for usage in usages],
-        "reasoning": [usage.reasoning_tokens or usage.reasoning for usage in usages],
+        "uncached_input_tokens": [usage.input for usage in usages],
+        "output_tokens": [usage.output for usage in usages],
+        "cache_read_tokens": [usage.cache_read for usage in usages],
+        "cache_write_tokens": [usage.cache_write for usage in usages],
+        "reasoning_tokens": [usage.reasoning_tokens or usage.reasoning for usage in usages],
+        "stated_total": [usage.total_tokens or None for usage in usages],
+        "orchestration_input": [more and more.input for more in beside],
+        "orchestration_cache_read": [more and more.cache_read for more in beside],
+        "orchestration_output": [more and more.output for more in beside],
+        "cost_from_provider": [cost.total_from_provider for cost in costs],
         "cost": [cost.total for cost in costs],
         "cost_input": [cost.input for cost in costs],
         "cost_output": [cost.output for cost in costs],

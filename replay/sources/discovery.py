@@ -3,6 +3,7 @@
 import os
 import re
 
+from replay.agents.folders import Places
 from replay.errors import UsageError, cause
 
 JOURNAL_SUFFIX = ".journal"
@@ -41,13 +42,12 @@ def resolved(path: str) -> str:
 class Listing:
     """With `any_name`, every file is a candidate: bundles and copies are named as people like."""
 
-    def __init__(self, roots: list[str], *, any_name: bool, skip: str) -> None:
-        self.roots = roots
+    def __init__(self, places: Places, *, any_name: bool, skip: str) -> None:
         self.stamps: dict[str, str] = {}
         self.problems: list[str] = []
         self._any_name = any_name
         self._visited = {os.path.realpath(skip)}
-        for root in roots:
+        for root in places.roots:
             if is_url(root):
                 from replay.runtime import remote
 
@@ -58,6 +58,18 @@ class Listing:
                 self._walk(root)
             elif os.path.isfile(root):
                 self._add(root)
+        for folder in places.flat:
+            for child in self._children(folder):
+                if child.name.endswith(".jsonl") and self._wanted(child.name):
+                    self._add_with_subagents(child.path)
+        for path in places.noted:
+            self._add_with_subagents(path)
+
+    def _add_with_subagents(self, path: str) -> None:
+        if os.path.isfile(path):
+            self._add(path)
+        if os.path.isdir(beside := path.removesuffix(".jsonl")):
+            self._walk(beside)
 
     def _wanted(self, name: str) -> bool:
         if name.startswith("._"):  # macOS puts one beside each file that it copies

@@ -25,9 +25,9 @@ class Place(NamedTuple):
         return session_key(self.session_id, cwd)
 
     def parent(self) -> "Place":
-        """omp puts the child of subagent `A` at `A/A.Child.jsonl`."""
+        """omp keeps the children of subagent `A` at `A/A.Child.jsonl` and `A/__advisor.jsonl`."""
         *folders, name = self.below
-        nested = bool(folders) and name.startswith(f"{folders[-1]}.")
+        nested = bool(folders) and name.startswith((f"{folders[-1]}.", "__advisor"))
         return Place(self.session_id, tuple(folders) if nested else ())
 
 
@@ -42,6 +42,22 @@ def place_of(reference: str) -> Place:
         if host and (UUID.fullmatch(host["id"]) or not _STAMPED.fullmatch(stem)):
             return Place(host["id"], (*folders[depth + 1 :], stem))
     return Place(stem.split("_", 1)[-1])
+
+
+def file_key(path: str) -> str:
+    """Names a file wherever its folders have been moved to.
+
+    That is the id in its name or, as pi-subagents calls each `session.jsonl`, the path's end.
+    """
+    *folders, name = re.split(r"[/\\]", _EXTENSION.sub("", path))
+    stamped = _STAMPED.fullmatch(name)
+    return stamped["id"] if stamped else "/".join([*folders[-2:], name])
+
+
+def agent_id_in(session_name: str | None) -> str | None:
+    """tintinweb's extension ends a subagent's name in `#` and the start of its id."""
+    found = re.search("#([0-9a-f]{8})$", session_name or "")
+    return found and found[1]
 
 
 def time_in_name(path: str) -> datetime | None:
@@ -63,6 +79,7 @@ def header_row(header: Entry, path: str | None) -> dict[str, Any]:
         "cwd": cwd or None,
         "recorded": False,
         "place": place.key(cwd),
+        "file": file_key(path or session_id),
     }
     parent = None
     if place.below:

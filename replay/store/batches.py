@@ -37,7 +37,7 @@ class Batch(NamedTuple):
         return self._load(self.event_parts, events.COLUMNS, events.CONTENT_COLUMNS)
 
     def bundled_spans(self) -> pl.DataFrame | None:
-        return self._load(self.bundle_parts, spans.SCHEMA, spans.CONTENT_COLUMNS)
+        return self._load(self.bundle_parts, {}, spans.CONTENT_COLUMNS)
 
     def _load(
         self, parts: list[Extract], columns: Columns, content: tuple[str, ...]

@@ -1,6 +1,7 @@
 """Groups copies into families: the sessions that must be rebuilt together.
 
-Copies are kin if they are one session, if one names the other, or if they hold the same call.
+Copies are kin if they are one session, if one names the other, if they hold the same call, or if
+one's usage entry may repeat the other.
 """
 
 from collections import defaultdict
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from replay.model.identity import LOOKALIKE_MS
+from replay.model.ids import TIE_BASE
 from replay.model.versions import SPAN_RULES
 from replay.store.catalog import Kin
 from replay.store.records import id_of
@@ -23,7 +26,8 @@ def moved_copies(copies: list[Kin]) -> Iterator[tuple[int, int]]:
         return member
 
     holders: dict[str, int] = {}
-    pairs = _pairs_that_share_a_call(_Ties([copy.calls for copy in copies]))
+    calls, sought = _Ties([c.calls for c in copies]), _Ties([c.sought for c in copies])
+    pairs = _pairs_that_share_a_call(calls) + _pairs_that_look_alike(sought, calls)
     for member, copy in enumerate(copies):
         pairs += [(member, holders.setdefault(tie, member)) for tie in copy.ties.split()]
     for one, other in pairs:
@@ -60,3 +64,16 @@ def _pairs_that_share_a_call(calls: _Ties) -> list[tuple[int, int]]:
         calls.all.is_in(ordered.filter(ordered == ordered.shift()).implode())
     )
     return shared.select("member", first=pl.min("member").over("tie")).unique().rows()
+
+
+def _pairs_that_look_alike(sought: _Ties, calls: _Ties) -> list[tuple[int, int]]:
+    if sought.all.is_empty():
+        return []
+    alike = (calls.all % TIE_BASE).is_in((sought.all % TIE_BASE).implode())
+    entries, runs = (
+        ties.with_columns(tokens=pl.col("tie") % TIE_BASE, stamp=pl.col("tie") // TIE_BASE)
+        for ties in (sought.with_holders(sought.all > 0), calls.with_holders(alike))
+    )
+    age = pl.col("stamp") - pl.col("stamp_right")
+    pairs = entries.join(runs, on="tokens").filter(age.is_between(0, LOOKALIKE_MS))
+    return pairs.select("member", "member_right").unique().rows()

@@ -10,7 +10,6 @@ from replay.model import ids, spans
 from replay.model.columns import filled_out
 from replay.model.events import COLUMNS
 from replay.model.identity import trace_id
-from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
 from replay.sources.columns import Puller
@@ -64,17 +63,19 @@ def _event_part(
     copies = []
     for number, (header, (source, copy_id)) in enumerate(zip(headers, origins, strict=True)):
         extent = extents.get(number, {})
-        places = map(header.get, ("key", "place", "parent_place", "parent_session_id"))
+        places = map(header.get, ("key", "place", "file", "parent_place", "parent_session_id"))
+        names = {*filter(None, places), *header.get("named_files", ())}
         copies.append(
             Copy(
                 *(copy_id, source.name, source.form, bool(source.keep), header["trace_id"]),
-                ties=" ".join(sorted({trace_id(place) for place in places if place})),
+                ties=" ".join(sorted(map(trace_id, names))),
                 cwd=header["cwd"],
                 first=header["stamp"] or extent.get("first", 0),
                 last=extent.get("last", 0),
                 rows=extent.get("rows", 0),
-                calls=_packed(extent.get("calls")),
+                calls=_packed(extent.get("calls", []) + extent.get("runs", [])),
                 rules=EVENT_RULES,
+                sought=_packed(extent.get("sought", [])),
             )
         )
     copy_ids = pl.Series("copy", [copy.id for copy in copies])
@@ -82,22 +83,37 @@ def _event_part(
 
 
 def _extents(events: pl.DataFrame) -> pl.DataFrame:
-    needed = {name: COLUMNS[name] for name in ("answer_written", *TOKENS)}
+    """Each copy's times, size and ties. A usage entry may repeat a call, or a run's total."""
+    tokens, stamp, is_reply = spans.total_tokens, col("stamp"), col("kind") == "Step"
+    so_far = pl.when(is_reply).then(tokens).cum_sum()
+    is_first = (col("copy") != col("copy").shift()).fill_null(True)
+    in_copy = so_far - pl.when(is_first).then(so_far - tokens).forward_fill()
+    may_end_run = (col("stop_reason") != "toolUse") | is_first.shift(-1, fill_value=True)
     return (
-        filled_out(events, needed)
-        .select(
-            *("copy", "kind", "written"),
-            last=pl.max_horizontal("written", "answer_written"),
-            calls=ids.call_tie(col("stamp"), spans.total_tokens),
-        )
+        filled_out(events, COLUMNS)
+        .lazy()
         .filter(col("kind") != "Session")
+        .select(
+            *("copy", "written"),
+            last=pl.max_horizontal("written", "answer_written"),
+            calls=pl.coalesce("tie", ids.call_tie(stamp, tokens)),
+            runs=pl.when(may_end_run).then(ids.call_tie(stamp, in_copy)),
+            sought=pl.when("sums_up", purpose="subagent").then(ids.call_tie(stamp, tokens)),
+        )
+        .with_columns(pl.when(col("runs") != col("calls")).then("runs"))
         .group_by("copy")
-        .agg(pl.max("last"), col("calls").drop_nulls(), first=pl.min("written"), rows=pl.len())
+        .agg(
+            col("calls", "runs", "sought").drop_nulls(),
+            pl.max("last"),
+            first=pl.min("written"),
+            rows=pl.len(),
+        )
+        .collect(engine="in-memory")
     )
 
 
-def _packed(ties: list[int] | None) -> bytes:
-    return array("q", ties or ()).tobytes()
+def _packed(ties: list[int]) -> bytes:
+    return array("q", ties).tobytes()
 
 
 def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) -> Iterator[Part]:
@@ -105,17 +121,17 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
 
     for number, rows in enumerate(Bundle(file).parts()):
         sessions = rows.group_by("trace_id", maintain_order=True).agg(
-            parent=col("linked_trace_id").max(),
+            kin=pl.concat_list("linked_trace_id", "pool", "sums").explode().drop_nulls().unique(),
             first=pl.min("start"),
             last=pl.max("end"),
             rows=pl.len(),
-            calls=ids.call_tie(spans.call_stamp, spans.total_tokens).drop_nulls(),
+            calls=col("tie").drop_nulls(),
         )
         reading = _reading(source, policy), number
         copies = [
             Copy(
                 *(id_of(reading, trace), source.name, source.form, bool(source.keep), trace),
-                ties=f"{trace} {parent or ''}",
+                ties=" ".join([trace, *kin]),
                 cwd=None,
                 first=first,
                 last=last,
@@ -123,7 +139,7 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
                 calls=_packed(calls),
                 rules=EVENT_RULES,
             )
-            for trace, parent, first, last, count, calls in sessions.iter_rows()
+            for trace, kin, first, last, count, calls in sessions.iter_rows()
         ]
         copy_ids = {copy.trace_id: copy.id for copy in copies}
         rows = rows.with_columns(copy=col("trace_id").replace_strict(copy_ids))

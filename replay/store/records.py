@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     first: int
     last: int
     rows: int
-    #: `ids.call_tie` of each call with tokens, as 64-bit integers.
+    #: `ids.call_tie` of each call with tokens and of the total after each run, as 64-bit integers.
     calls: bytes
     #: The `EVENT_RULES` that it was read by.
     rules: int = 1

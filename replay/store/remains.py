@@ -10,7 +10,7 @@ from replay.store.records import Copy, Part, id_of
 col = pl.col
 _SAME_EVENT = [
     *("trace_id", "source", "kind", "stamp", "occurrence"),
-    *("is_reply", "purpose", "suffix", "place_in_reply"),
+    *("is_reply", "purpose", "share", "suffix", "place_in_reply"),
 ]
 
 
@@ -55,7 +55,7 @@ def _keys(rows: pl.DataFrame, copies: list[Copy]) -> pl.DataFrame:
         return col("copy").replace_strict([copy.id for copy in copies], values)
 
     return filled_out(rows, events.COLUMNS).select(
-        *("kind", "stamp", "occurrence", "is_reply", "purpose", "suffix"),
+        *("kind", "stamp", "occurrence", "is_reply", "purpose", "share", "suffix"),
         trace_id=of_copy([copy.trace_id for copy in copies]),
         source=of_copy([source_of(copy.path) for copy in copies]),
         place_in_reply=pl.when(kind="Tool").then("position"),

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from replay.agents.folders import Places
 from replay.errors import ReplayError, TryLater, cause
 from replay.runtime import disk
 from replay.sources.content import ContentPolicy
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 LOCK_SECONDS = 60
 KEPT_PATH_STORES = 8
 PATH_STORE_GRACE_SECONDS = 86_400
-#: Lists the files, given the working directories of the sessions that are known so far.
-Search = Callable[[list[str]], Listing]
+#: Says where to look, given the working directories of the sessions that are known so far.
+Search = Callable[[list[str]], Places]
 
 
 class Intake(NamedTuple):
@@ -97,23 +98,32 @@ class Store:
 
     def _refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
         self._catalog = catalog = self._opened.enter_context(closing(Catalog(self.folder)))
-        files_read = 0
         if catalog.format < FORMAT:
             with self._writing():
                 catalog.migrate()
         catalog.take_snapshot()
-        listing = search(catalog.working_directories())
+        files_read, places = 0, None
         problems: list[str] = []
-        if Changes(catalog, self._parts, listing.stamps, policy):
+        # A new session can lead to a project that keeps its others elsewhere.
+        while places != (places := search(catalog.working_directories())):
+            listing = Listing(places, any_name=not self.is_usual, skip=str(self.folder.parent))
+            problems += listing.problems
+            if not Changes(catalog, self._parts, listing.stamps, policy):
+                break
             catalog.drop_snapshot()
             with self._writing():
                 self._mend_parts(listing, problems)
-                files_read = self._update(listing, policy, read, problems)
+                files_read += self._update(listing, policy, read, problems)
                 self._tidy()
                 catalog.take_snapshot()
         return Intake(
-            *(listing.roots, len(listing.stamps), files_read, catalog.count_skipped_files()),
-            *(catalog.torn_lines(), [*listing.problems, *problems], catalog.has_copies()),
+            searched=[*places.roots, *places.flat],
+            files=len(listing.stamps),
+            files_read=files_read,
+            files_skipped=catalog.count_skipped_files(),
+            torn=catalog.torn_lines(),
+            problems=list(dict.fromkeys(problems)),
+            has_sessions=catalog.has_copies(),
         )
 
     def _mend_parts(self, listing: Listing, problems: list[str]) -> None:

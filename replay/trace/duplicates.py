@@ -1,45 +1,66 @@
-"""Counts once what arrives twice: a call in two sessions, or a span in two bundles."""
+"""Counts once a call that two sessions hold."""
 
 import polars as pl
 
-from replay.model import spans as table
-from replay.model.tokens import TOKENS
+from replay.model import ids
+from replay.model.columns import earlier_alike, looked_up
+
+col = pl.col
 
 
-def is_first_of_its_call(calls: pl.DataFrame, stamp: pl.Expr, *precedence: str) -> pl.Series:
-    """False for a call whose fingerprint an earlier one has, by the `precedence` columns."""
-    calls = calls.select("family", "provider", "model", *TOKENS, *precedence, at=stamp)
-    repeats = (
-        calls.with_row_index()
-        .filter(table.total_tokens > 0, pl.col("at").is_duplicated())
-        .sort(*precedence, "index")
-        .filter(~pl.struct("family", "at", "provider", "model", *TOKENS).is_first_distinct())
+def with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
+    """Look-alikes in one session stood at different places in one copy, and are numbered."""
+    # A stamp that gave way tells calls apart no more, and the entry's time does.
+    by_time = pl.when(col("at") != col("stamp")).then(col("at").cast(pl.String))
+    calls = ids.with_call_ids(calls).with_columns(told_apart_by=pl.coalesce("response_id", by_time))
+    alike = _sharing_a_fingerprint(calls, "session", "quoted", "told_apart_by")
+    if alike.is_empty():
+        return calls
+    nth = earlier_alike(alike, "session", "quoted", "fingerprint", "told_apart_by")
+    numbers = pl.zeros(calls.height, pl.Int64, eager=True).scatter(alike["row"], nth)
+    return calls.with_columns(fingerprint=ids.numbered(col("fingerprint"), pl.lit(numbers)))
+
+
+def repeats(calls: pl.DataFrame, response: str, *precedence: str) -> pl.DataFrame:
+    """Each `row` whose call is also in the row `first`, which goes first by `precedence`.
+
+    Calls with different responses are never one. A call that names none may be any.
+    """
+    alike = _sharing_a_fingerprint(calls, "family", response, *precedence).sort(*precedence, "row")
+    call = ["family", "fingerprint"]
+    return (
+        alike.with_columns(col(response).fill_null(col(response).min().over(call)))
+        .select("row", first=col("row").first().over(*call, response))
+        .filter(col("row") != col("first"))
     )
-    return ~pl.int_range(calls.height, dtype=pl.UInt32, eager=True).is_in(
-        repeats["index"].implode()
-    )
 
 
-def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
-    """Of each span, the version that saw the most. An older root never replaces a newer one."""
-    merit = [
-        pl.col("final"),
-        table.coverage,
-        ~pl.col("incomplete").fill_null(False),
-        ~pl.col("estimated").fill_null(False),
-        pl.any_horizontal(pl.col(table.CONTENT_COLUMNS).is_not_null()),
-        *map(pl.col, ("end", "start", "parent_span_id", "user")),
-    ]
-    versions = (
-        spans.select("span_id", *(value.alias(f"{rank}") for rank, value in enumerate(merit)))
-        .with_row_index()
-        .filter(pl.col("span_id").is_duplicated())
+def without(rows: pl.DataFrame, numbers: pl.Series) -> pl.DataFrame:
+    return rows.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(numbers.implode()))
+
+
+def counted_once(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The distinct calls, and each child `session` with the `parent` that quoted its replies."""
+    calls = with_fingerprints(calls).with_columns(col("quoted").fill_null(False))
+    repeated = repeats(calls, "told_apart_by", "quoted", "session")
+    quotes = repeated.hstack(calls["session", "quoted", "summary"][repeated["row"]]).filter(
+        "quoted"
     )
-    best_first = versions.sort(pl.exclude("index", "span_id"), descending=True, nulls_last=True)
-    beaten = best_first.filter(~pl.col("span_id").is_first_distinct())["index"]
-    spans = spans.with_columns(
-        pl.col("cwd", "folders", "user").min().over("trace_id"),
-        session_start=pl.min("start").over("trace_id"),
-    ).filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(beaten.implode()))
-    first = is_first_of_its_call(spans, table.call_stamp, "session_start", "trace_id", "span_id")
-    return spans.filter(first).drop("session_start")
+    quotes = quotes.sort("row").unique("first", keep="first", maintain_order=True)
+    calls = looked_up(
+        calls.with_row_index("first"),
+        quotes.select("first", quoted_by="session", quoted_in="summary"),
+        "first",
+    ).with_columns(
+        is_quoted=col("quoted") | col("quoted_by").is_not_null(),
+        summary=pl.coalesce("summary", "quoted_in"),
+    )
+    children = calls.select("session", "purpose", parent="quoted_by").filter(
+        col("purpose").is_null(), col("session") != col("parent")
+    )
+    return without(calls, repeated["row"]), children.drop("purpose")
+
+
+def _sharing_a_fingerprint(calls: pl.DataFrame, *columns: str) -> pl.DataFrame:
+    narrow = calls.select("fingerprint", *columns).with_row_index("row").drop_nulls("fingerprint")
+    return narrow.filter(col("fingerprint").is_duplicated())

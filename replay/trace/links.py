@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from replay.model.columns import looked_up, of_row
-from replay.model.ids import span_id
+from replay.model.columns import ROW, filled_out, of_row
+from replay.model.ids import response, span_id
+from replay.model.spans import IDENTITY_SCHEMA
+from replay.trace.summaries import pool_named
 
 
 class Rebuilt(NamedTuple):
@@ -37,8 +39,14 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
         span_id=id_of("turn"), parent_span_id=of_row(prompts, "span_id", pl.col("prompt") - 1)
     )
     turn = of_row(turns, "span_id", "turn")
-    calls = rebuilt.calls.with_columns(
-        span_id=id_of(("side:" + pl.col("purpose")).fill_null("chat")),
+    share = pl.format("/{}", "share").fill_null("")
+    calls = _with_identity(rebuilt.calls, sessions).with_columns(
+        span_id=span_id(
+            key,
+            ("side:" + pl.col("purpose")).fill_null("chat"),
+            "stamp",
+            pl.format("{}{}", "occurrence", share),
+        ),
         parent_span_id=pl.coalesce(turn, root),
     )
     tools = rebuilt.tools.with_columns(
@@ -48,20 +56,20 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
 
 
-def _linked(roots: pl.DataFrame, sessions: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
-    """A subagent's root links to the first tool call that named it."""
-    spawns = (
-        tools.select(
-            "stamp", "position", parent="session", agent_id="spawned", linked_span_id="span_id"
-        )
-        .drop_nulls("agent_id")
-        .explode("agent_id")
-        .sort("stamp", "position")
-        .unique(["parent", "agent_id"], keep="first")
-        .drop("stamp", "position")
+def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """A child whose parent is not at hand may be in a summary that names its file."""
+    by_file = sessions.select(pool=pool_named(pl.when(pl.col("parent").is_not_null()).then("file")))
+    return filled_out(calls, IDENTITY_SCHEMA).with_columns(
+        response=response(pl.col("told_apart_by")),
+        pool=pl.coalesce("pool", of_row(by_file, "pool", "session")),
     )
-    roots = roots.with_columns(parent=pl.when("subagent").then("parent"))
-    return looked_up(roots, spawns, ["parent", "agent_id"]).with_columns(
-        linked_trace_id=of_row(sessions, "trace_id", "parent"),
-        parent_session_id=of_row(sessions, "session_id", "parent"),
+
+
+def _linked(roots: pl.DataFrame, sessions: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
+    """A subagent's root links to its parent, and to the tool call that started it."""
+    parent = pl.when("subagent").then("parent")
+    return filled_out(roots, {"spawner": ROW}).with_columns(
+        linked_span_id=of_row(tools, "span_id", "spawner"),
+        linked_trace_id=of_row(sessions, "trace_id", parent),
+        parent_session_id=of_row(sessions, "session_id", parent),
     )

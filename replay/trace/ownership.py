@@ -3,20 +3,27 @@
 import polars as pl
 
 from replay.model.columns import looked_up
+from replay.model.tokens import COSTS, TOKENS
 
 #: Equal in every copy of an event, in whichever session's file.
 EVENT_KEY = ["stamp", "occurrence"]
 STEP_KEY = [*EVENT_KEY, "is_reply"]
 TOOL_KEY = [*EVENT_KEY, "position", "suffix"]
-SIDE_KEY = [*EVENT_KEY, "purpose"]
+SIDE_KEY = [*EVENT_KEY, "purpose", "share"]
 #: Guards against two sessions' own events that happen to share a millisecond.
-_LIKENESS = ("size", "output_tokens", "tool")
+_LIKENESS = ("size", "output_tokens", "response_id", "tool")
+#: What was billed comes whole from one copy, and from a file before a recording.
+_BILLING = ("provider", "model", "fingerprint", "tie", "reasoning_tokens", *TOKENS, *COSTS)
 
 
 def holders_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     """For each copy, the session that it tells of."""
     facts = sessions.select("key", "session", "header", "family", shared=pl.col("copies") > 1)
-    return copies.select("copy", "rank", "recorded", "key").join(facts, on="key").drop("key")
+    return (
+        copies.select("copy", "rank", "billing_rank", "recorded", "key")
+        .join(facts, on="key")
+        .drop("key")
+    )
 
 
 def owned(
@@ -35,7 +42,9 @@ def owned(
         related = related.with_columns(order=pl.col("written").cum_max().over("copy"))
         related = _with_one_owner(_passed_up(related, sessions), key)
         events = pl.concat([alone, _merged(related, key).select(alone.columns)])
-    return events.drop("copy", "rank", "recorded", "header", "family", "shared", "inherited")
+    if events["void"].any():
+        events = events.filter(pl.col("void").is_null())
+    return events.drop(*holders.drop("session").columns, "inherited")
 
 
 def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
@@ -66,9 +75,23 @@ def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 def _merged(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
     """Each field comes from the best copy that knows it."""
     in_file = ["position"] if "position" in events.columns else []
+    if "cost" in events.columns:
+        events = _with_one_billing(events, key)
     return (
         events.sort("inherited", "rank")
         .group_by("session", *key)
         .agg(pl.all().first(ignore_nulls=True))
         .sort("session", "order", *dict.fromkeys(in_file + key))
     )
+
+
+def _with_one_billing(calls: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    is_best = pl.col("billing_rank") == pl.col("billing_rank").min().over("session", *key)
+    calls = calls.with_columns(is_best=is_best).with_columns(
+        pl.when("is_best").then(pl.col(_BILLING))
+    )
+    if "error_kind" in calls.columns:
+        # A recording has the kinds that were known when it was made, but alone saw a cancelling.
+        kind = pl.col("error_kind")
+        calls = calls.with_columns(pl.when(pl.col("is_best") | (kind == "aborted")).then(kind))
+    return calls

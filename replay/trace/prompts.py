@@ -65,9 +65,12 @@ def _before(value: pl.Expr) -> pl.Expr:
     return value.shift().fill_null(False)
 
 
-_asks_for_tools = pl.col("stop_reason").eq_missing("toolUse")
+#: The agent's loop asks the model again after tool calls, whatever the stop reason, and a pause.
+_goes_on = pl.col("stop_reason").eq_missing("toolUse") | (
+    ((pl.col("tool_count") > 0) | pl.col("paused")) & ~(pl.col("failed") | pl.col("aborted"))
+).fill_null(False)
 #: The agent had nothing more to do after this step.
-is_finished = is_reply & (~_asks_for_tools | pl.col("closed_by_tool"))
+is_finished = is_reply & (~_goes_on | pl.col("closed_by_tool"))
 
 
 def _opens_prompt() -> pl.Expr:
@@ -77,10 +80,10 @@ def _opens_prompt() -> pl.Expr:
 
 def _input_opens_prompt() -> pl.Expr:
     """A user message opens a prompt, unless it was typed while the agent was at work."""
-    stamp = pl.col("stamp")
+    sent = pl.col("at")
     reply_written = pl.when(is_reply).then(pl.max_horizontal("written", "tools_written"))
-    queued = (stamp < reply_written.forward_fill().over("session")).fill_null(False)
-    sent_together = _before(is_input) & (stamp <= stamp.shift())
+    queued = (sent < reply_written.forward_fill().over("session")).fill_null(False)
+    sent_together = _before(is_input) & (sent <= sent.shift())
     busy = _before(is_input | ~(is_finished | pl.col("unanswered")))
     joins = pl.col("steering").fill_null(False) | queued | sent_together
     joins |= agent_is(lambda agent: agent.input_joins_busy_prompt) & busy
@@ -92,15 +95,15 @@ def _reply_opens_prompt() -> pl.Expr:
     ended = is_finished | pl.col("exited").fill_null(False)
     cued = pl.col("cued").is_not_null() & _before(ended)
     bare = agent_is(lambda agent: agent.bare_reply_opens_prompt)
-    bare &= _before(is_reply & ~_asks_for_tools)
+    bare &= _before(is_reply & ~_goes_on)
     return (cued | bare) & ~_before(pl.col("retried"))
 
 
 def with_turns(steps: pl.DataFrame) -> pl.DataFrame:
     """Adds each step's times and numbers. For a reply they are its turn's."""
-    chat_end = pl.max_horizontal(pl.coalesce("ended", "written"), "stamp")
+    chat_end = pl.max_horizontal(pl.coalesce("ended", "written"), "at")
     asked = pl.when(_before(is_input) & ~pl.col("opens")).then(pl.col("written").shift())
-    start = pl.min_horizontal(pl.coalesce("started", asked), "stamp")
+    start = pl.min_horizontal(pl.coalesce("started", asked), "at")
     exit_time = pl.when("unanswered").then("run_ended")
     end = pl.max_horizontal(
         chat_end, "written", "tools_end", "tools_start", "tools_written", "turn_ended", exit_time
@@ -129,7 +132,7 @@ def _replies_since(mark: pl.Expr) -> pl.Expr:
 def prompts_of(steps: pl.DataFrame) -> pl.DataFrame:
     """A row for each prompt, in order. `steps` has been through `with_turns`."""
     late = is_input & agent_is(lambda agent: agent.writes_input_late)
-    began = pl.when(late).then("stamp").otherwise(pl.coalesce("cued", "written"))
+    began = pl.when(late).then("at").otherwise(pl.coalesce("cued", "written"))
     openers = (
         steps.lazy()
         .filter("opens")

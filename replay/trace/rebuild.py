@@ -4,52 +4,70 @@ import polars as pl
 
 from replay.model import events as event
 from replay.model import spans as table
-from replay.model.columns import looked_up, of_row
+from replay.model.columns import filled_out, looked_up, of_row
 from replay.model.tokens import COSTS, TOKENS
+from replay.model.versions import SPAN_RULES
 from replay.trace import duplicates, ownership
+from replay.trace.bundles import merged_with_bundles
 from replay.trace.finality import Horizon, is_final
 from replay.trace.links import Rebuilt, identified
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
-from replay.trace.sessions import merged_sessions, ranked_copies
+from replay.trace.sessions import files_of, merged_sessions, ranked_copies
+from replay.trace.subagents import with_spawners
+from replay.trace.summaries import accounted
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
+YEAR_MS = 365 * 86_400_000
 _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SCHEMA.items()}
 _ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
 #: What a reply's turn must not repeat.
 _CHAT_ALONE = (
     *(*TOKENS, *COSTS, "reasoning_tokens", "ttft_ms", "http_status", "api"),
-    *("response_model", "response_id", "thinking_level", "error_kind", "error"),
+    *(
+        "response_model",
+        "response_id",
+        "thinking_level",
+        "error_kind",
+        "error",
+        "fingerprint",
+        "tie",
+    ),
 )
 
 
 def rebuild(
     events: pl.DataFrame | None,
     bundled: pl.DataFrame | None,
-    families: pl.DataFrame,
+    copies: pl.DataFrame,
     horizon: Horizon | None,
     with_ids: bool,
 ) -> pl.LazyFrame:
-    """`families` maps each `copy` to its `family`. Sums need no span ids, which are costly."""
-    families = families.select("copy", "family")
+    """`copies` has each one's `family` and `rules`. Sums need no span ids, which are costly."""
     tables = [pl.LazyFrame(schema=table.FULL_SCHEMA)]
     if events is not None:
-        rebuilt = _rebuilt(events, families, horizon)
+        rebuilt = _rebuilt(events, copies.select("copy", "family", "rules"), horizon)
         tables += _as_spans(identified(rebuilt) if with_ids or bundled is not None else rebuilt)
     if bundled is None:
         return pl.concat(tables)
-    tables.append(_conformed(looked_up(bundled, families, "copy").with_columns(final=True)))
-    return duplicates.merged_with_bundles(pl.concat(tables).collect(engine="in-memory")).lazy()
+    bundled = looked_up(bundled, copies.select("copy", "family"), "copy").with_columns(final=True)
+    return merged_with_bundles(
+        pl.concat([*tables, _conformed(bundled)]).collect(engine="in-memory")
+    ).lazy()
 
 
-def _rebuilt(events: pl.DataFrame, families: pl.DataFrame, horizon: Horizon | None) -> Rebuilt:
-    sizes = events.group_by("copy").agg(events=pl.len(), latest=pl.max("written"))
-    copies = ranked_copies(event.of_kind(events, "Session").join(families, on="copy"), sizes)
+def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | None) -> Rebuilt:
+    written = pl.col("written")
+    sizes = events.group_by("copy").agg(
+        events=pl.len(), earliest=written.filter(written > 0).min(), latest=written.max()
+    )
+    copies = ranked_copies(event.of_kind(events, "Session").join(origins, on="copy"), sizes)
     sessions = merged_sessions(copies)
     holders = ownership.holders_of(copies, sessions)
 
     def owned(kind: str, key: list[str]) -> pl.DataFrame:
-        return ownership.owned(event.of_kind(events, kind), key, holders, sessions)
+        rows = ownership.owned(event.of_kind(events, kind), key, holders, sessions)
+        return _with_sound_times(rows)
 
     tools = timed_tools(owned("Tool", ownership.TOOL_KEY))
     side_calls = owned("SideCall", ownership.SIDE_KEY)
@@ -59,36 +77,54 @@ def _rebuilt(events: pl.DataFrame, families: pl.DataFrame, horizon: Horizon | No
         of_row(prompts, "final", pl.col("prompt") - 1), turn=pl.int_range(pl.len())
     )
     tools = _tools_that_ran(tools, turns)
-    calls = _calls(turns, side_calls, sessions)
+    calls, children = duplicates.counted_once(_calls(turns, side_calls, sessions))
+    if calls["sums_up"].any() or tools["spawned"].count() or children.height:
+        files = files_of(copies, sessions)
+        if calls["sums_up"].any():
+            calls, summed_up = accounted(calls, sessions, files)
+            children = pl.concat([summed_up, children])
+        sessions = with_spawners(sessions, children, tools, files)
     roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
 
 
+def _with_sound_times(events: pl.DataFrame) -> pl.DataFrame:
+    """`at` is the stamp, unless that is years from its entry's time, as one in seconds is.
+
+    The stamp itself stays, since ids are made of it.
+    """
+
+    def sound(time: str, entry: str = "written") -> pl.Expr:
+        return pl.when((pl.col(time) - pl.col(entry)).abs() <= YEAR_MS).then(time)
+
+    times = {"at": pl.coalesce(sound("stamp"), "written")}
+    if "ended" in events.columns:
+        times["ended"] = sound("ended")
+    if "answered" in events.columns:
+        times["answered"] = pl.coalesce(sound("answered", "answer_written"), "answer_written")
+    return events.with_columns(**times)
+
+
 def _calls(turns: pl.DataFrame, side_calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    calls = turns.with_columns(
-        start="stamp",
-        end="chat_end",
-        estimated=pl.col("ended").is_null(),
-        purpose=_NULLS["purpose"],
-    )
+    calls = turns.with_columns(start="at", end="chat_end", estimated=pl.col("ended").is_null())
     if side_calls.height:
+        stop = pl.col("stop_reason")
         side_calls = side_calls.with_columns(
-            start=pl.min_horizontal("started", "stamp"),
-            end="stamp",
-            estimated=pl.col("started").is_null(),
-            failed=False,
-            aborted=False,
+            start=pl.min_horizontal("started", "at"),
+            end=pl.max_horizontal("ended", "at"),
+            estimated=pl.col("started").is_null() & pl.col("ended").is_null(),
+            failed=stop.eq_missing("error"),
+            aborted=stop.eq_missing("aborted"),
             final=True,
         )
         calls = pl.concat([calls, side_calls], how="diagonal_relaxed")
-    calls = calls.with_columns(of_row(sessions, "family", "session"))
-    return calls.filter(duplicates.is_first_of_its_call(calls, pl.col("stamp"), "session"))
+    return filled_out(calls, event.SIDE_CALL).with_columns(of_row(sessions, "family", "session"))
 
 
 def _with_finality(
     prompts: pl.DataFrame, side_calls: pl.DataFrame, horizon: Horizon | None
 ) -> pl.DataFrame:
-    latest = side_calls.group_by("session").agg(last_side_call=pl.max("stamp"))
+    latest = side_calls.group_by("session").agg(last_side_call=pl.max("at"))
     return (
         looked_up(prompts, latest, "session")
         .with_columns(last_activity=pl.max_horizontal("end", "last_side_call"))
@@ -120,7 +156,9 @@ def _as_spans(rebuilt: Rebuilt) -> list[pl.LazyFrame]:
 
     def spans(rows: pl.DataFrame, kind: str, **columns: str) -> pl.LazyFrame:
         renamed = {name: pl.col(source) for name, source in columns.items()}
-        return _conformed(rows, kind=pl.lit(kind), **shared, **renamed)
+        return _conformed(
+            rows, kind=pl.lit(kind), rules=pl.lit(SPAN_RULES, pl.Int64), **shared, **renamed
+        )
 
     return [
         spans(rebuilt.roots, "session"),

@@ -3,30 +3,41 @@
 import polars as pl
 
 from replay.model.columns import looked_up
+from replay.model.events import EVENT, SESSION
 from replay.model.identity import trace_id
+
+_OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir")
+#: For a copy that format 1 read, whose file is gone.
+_file_by_place = pl.coalesce(
+    pl.col("place").str.extract(r"/[^/]*Z_([^/]+)$"),
+    pl.col("place").str.extract(r"([^/]+/[^/]+/[^/]+)$"),
+)
 
 
 def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
-    """Best copy first: a recording, then the longest. Neither path nor reading order counts."""
+    """Best first: a recording, the newest rules, the longest. No path or reading order counts."""
     return (
         headers.join(sizes, on="copy", how="left")
-        .with_columns(pl.col("stamp").replace(0, None))
+        .with_columns(pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place))
         .sort(
             "recorded",
+            "rules",
             "events",
             "stamp",
             "place",
             "latest",
-            descending=[True, True, False, False, True],
+            descending=[True, True, True, False, False, True],
             nulls_last=True,
         )
         .with_row_index("rank")
+        # An extension can change a message after the recorder has seen it.
+        .with_columns(billing_rank=pl.col("rank") + pl.col("recorded") * pl.len())
     )
 
 
 def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
     """A row for each session, numbered by age in `session`. Missing parents get a row too."""
-    facts = pl.exclude("stamp", "rank", "copy", "events", "latest", "recorded", "text", "workdir")
+    facts = pl.col([name for name in (*SESSION, "family") if name not in _OF_A_COPY])
     known = copies.group_by("key").agg(
         facts.first(ignore_nulls=True),
         session_name=pl.col("text").first(ignore_nulls=True),
@@ -35,13 +46,24 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
         # An export has a new header, so the earliest is the true one.
         header=pl.col("stamp").min(),
         copies=pl.len(),
+        earliest=pl.col("earliest").min(),
     )
     known = _with_parent_key(known, copies)
     sessions = pl.concat([known, _missing_parents(known)], how="diagonal")
     sessions = sessions.sort("header", "key", nulls_last=True).with_row_index("session")
     parents = sessions.select(parent_key="key", parent="session")
     return looked_up(sessions, parents, "parent_key").with_columns(
-        pl.col("subagent").fill_null(False), pl.col("cwd", "folders").fill_null("")
+        pl.col("subagent").fill_null(False),
+        pl.col("cwd", "folders").fill_null(""),
+        inherits=(pl.col("earliest") <= pl.col("header")).fill_null(False),
+    )
+
+
+def files_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """Each `file` key that a `session` goes by, its id too in case the file was renamed."""
+    keys = pl.concat(copies.select("key", file=name) for name in ("file", "session_id"))
+    return (
+        keys.join(sessions.select("key", "session"), on="key").drop("key").unique().sort(pl.all())
     )
 
 

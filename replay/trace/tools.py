@@ -43,8 +43,8 @@ def _timed(tools: pl.DataFrame) -> pl.DataFrame:
     start = pl.coalesce("started", end - _duration, "written")
     return tools.with_columns(
         # A rejected call's result can be older than the mark of its start.
-        start=pl.max_horizontal(pl.min_horizontal(start, end), "stamp"),
-        end=pl.when(end.is_not_null()).then(pl.max_horizontal(end, "stamp")),
+        start=pl.max_horizontal(pl.min_horizontal(start, end), "at"),
+        end=pl.when(end.is_not_null()).then(pl.max_horizontal(end, "at")),
         estimated=end.is_null()
         | (pl.col("started").is_null() & (_duration.is_null() | pl.col("parallel"))),
     ).drop("parallel", "batch_start")

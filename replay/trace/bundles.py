@@ -1,0 +1,73 @@
+"""Merges the spans of bundles with each other, and with those that were just rebuilt."""
+
+import polars as pl
+
+from replay.model import spans as table
+from replay.model import summaries
+from replay.model.columns import looked_up
+from replay.trace.duplicates import repeats, without
+
+col = pl.col
+
+
+def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
+    spans = spans.with_columns(
+        col("cwd", "folders", "user").min().over("trace_id"),
+        session_start=pl.min("start").over("trace_id"),
+    )
+    spans = without(spans, _beaten_versions(spans))
+    if spans["rules"].n_unique() > 1:
+        spans = _without_withdrawn(spans)
+    spans = spans.with_columns(is_side_call=col("purpose").is_not_null())
+    precedence = "is_side_call", "session_start", "trace_id", "span_id"
+    spans = without(spans, repeats(spans, "response", *precedence)["row"])
+    spans = spans.drop("session_start", "is_side_call")
+    return _with_summaries_reduced(spans) if spans["sums"].count() else spans
+
+
+def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
+    """Of each span, the version by the newest rules that saw the most wins."""
+    merit = [
+        *map(col, ("final", "rules", "known_tokens")),
+        table.coverage,
+        ~col("incomplete").fill_null(False),
+        ~col("estimated").fill_null(False),
+        pl.any_horizontal(col(table.CONTENT_COLUMNS).is_not_null()),
+        *map(col, ("end", "start", "parent_span_id", "user", "pool", "summary")),
+    ]
+    versions = (
+        spans.select("span_id", *(value.alias(f"{rank}") for rank, value in enumerate(merit)))
+        .with_row_index()
+        .filter(col("span_id").is_duplicated())
+    )
+    best_first = versions.sort(pl.exclude("index", "span_id"), descending=True, nulls_last=True)
+    return best_first.filter(~col("span_id").is_first_distinct())["index"]
+
+
+def _without_withdrawn(spans: pl.DataFrame) -> pl.DataFrame:
+    """Spans that older rules made, and that newer ones no longer make of the same session.
+
+    Others that only the older bundle has stay, since its maker may have had more of the session.
+    """
+    roots = spans.filter(table.is_root).select("trace_id", root_rules="rules", root_start="start")
+    newer = looked_up(spans.select("trace_id"), roots, "trace_id")
+    imported = col("start") < newer["root_start"]
+    delivery_note = table.is_delivery_note & (col("kind") != "prompt")
+    summary = col("purpose").is_not_null() & col("end").is_in(col("summary").implode())
+    outdated = (col("rules") < newer["root_rules"]) & (imported | delivery_note | summary)
+    spans = spans.filter(~outdated.fill_null(False))
+    has_lost_its_turns = (col("kind") == "prompt") & (col("turn_count") > 0)
+    has_lost_its_turns &= ~col("span_id").is_in(col("parent_span_id").implode())
+    return spans.filter(~has_lost_its_turns.fill_null(False))
+
+
+def _with_summaries_reduced(spans: pl.DataFrame) -> pl.DataFrame:
+    """A child may come in another bundle than the summary that stood for it."""
+    is_summary = col("sums").is_not_null()
+    calls = spans.filter(table.is_chat).select("start", pool=table.pool, now=table.total_tokens)
+    found = summaries.with_known(spans.filter(is_summary), calls, ["now"])
+    left = summaries.less(found, (col("known_now") - col("known_tokens")).clip(0))
+    left = left.filter(~col("used_up")).with_columns(
+        known_tokens=pl.max_horizontal("known_tokens", "known_now")
+    )
+    return pl.concat([spans.filter(~is_summary), left.select(spans.columns)])
