@@ -1,13 +1,17 @@
+import hashlib
+import io
 import json
 import random
 import shutil
 import sys
 import zipfile
 
+import polars as pl
 import pytest
 
 from replay import api
 from replay.formats import bundle
+from replay.model import spans
 from replay.store import batches
 from tests.support.backend import by_id, from_json, spans_in
 from tests.support.machine import SAMPLES, SCENARIOS
@@ -89,6 +93,7 @@ DAMAGE = {
     "manifest.json is missing": lambda file: rezipped(file, lambda m: dict(list(m.items())[:-1])),
     "not in the manifest": lambda file: rezipped(file, lambda m: m | {"secret.txt": b"x"}),
     "does not describe": lambda file: rezipped(file, manifest_with(spans=3)),
+    "lacks the column kind": lambda file: rezipped(file, with_columns(lambda s: s.drop("kind"))),
     "format 9 is newer": lambda file: rezipped(file, manifest_with(version=9)),
 }
 
@@ -104,6 +109,40 @@ def test_nothing_of_a_damaged_bundle_is_sent(machine, backend, tmp_path, monkeyp
         told = machine.run(*args, code=1).stderr
         assert f"{file}: " in told and cause in told
     assert backend.tokens == 10
+
+
+def with_columns(change):
+    def in_each_part(members):
+        manifest = json.loads(members["manifest.json"])
+        for part in manifest["parts"]:
+            change(pl.read_parquet(members[part["name"]])).write_parquet(buffer := io.BytesIO())
+            members[part["name"]] = buffer.getvalue()
+            part["sha256"] = hashlib.sha256(buffer.getvalue()).hexdigest()
+        return members | {"manifest.json": json.dumps(manifest | {"added_later": True})}
+
+    return in_each_part
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part: part.with_columns(added_later=pl.lit("PRIVATE")),
+        lambda part: part.drop("ttft_ms", "input", "fingerprint", "rules", "pool"),
+        lambda part: part.select(reversed(part.columns)),
+    ],
+)
+def test_a_bundle_may_lack_optional_columns_and_have_unknown_ones(machine, backend, change):
+    tokens = write_many(machine.sessions, 3)
+    api.export(output=(file := machine.home / "week.zip"), config=machine.config)
+    rezipped(file, with_columns(change))
+    assert api.spans(file, config=machine.config).equals(api.spans(config=machine.config))
+    machine.send(file)
+    assert (backend.tokens, machine.send().sent) == (tokens, 0)
+
+
+def test_a_bundle_holds_all_of_a_span():
+    """A new column of the span table needs a place in a new format, to cross an air gap."""
+    assert dict(spans.SCHEMA | spans.IDENTITY_SCHEMA) == bundle.COLUMNS
 
 
 def test_inspect_lists_every_attribute_that_would_be_sent(machine, backend, tmp_path):

@@ -40,6 +40,50 @@ def test_all_usual_folders_are_searched(machine):
     assert machine.total()["sessions"] == len(folders)
 
 
+def test_omps_odd_folders_are_searched(machine):
+    folders = [
+        "absolute/agent/sessions/-shop",
+        "absolute/security/shop/sessions",
+        "absolute/profiles/work/security/shop/sessions",
+        "state/omp/security/shop/sessions",
+    ]
+    for number, folder in enumerate(folders, 1):
+        Session(number, START + number).prompt().write(machine.home / folder)
+    for number, agent in enumerate(["absolute/agent", "state/omp", "state/omp/profiles/work"], 10):
+        path = Session(number, START + number).prompt().write(machine.home / "anywhere")
+        Session(number + 10, START - number).prompt().write(path.with_suffix(""), "Child.jsonl")
+        (notes := machine.home / agent / "custom-session-files").mkdir(parents=True)
+        (notes / "1a2b").write_text(str(path))
+        (notes / "3c4d").write_text(str(machine.home / "deleted.jsonl"))
+    Session(99).prompt().write(machine.home / "anywhere")
+    machine.env |= {"PI_CONFIG_DIR": "/absolute", "XDG_STATE_HOME": machine.home / "state"}
+    assert machine.total()["sessions"] == len(folders) + 6
+
+
+def choose_session_dir(settings_folder, named):
+    settings_folder.mkdir(parents=True, exist_ok=True)
+    (settings_folder / "settings.json").write_text("\ufeff" + json.dumps({"sessionDir": named}))
+
+
+@pytest.mark.parametrize("known_by", ["a session", "trust", "being in it"])
+@pytest.mark.parametrize("setting", [".pi/sessions", "~/kept", "the user's own"])
+def test_a_projects_session_folder_is_searched(machine, known_by, setting):
+    project, agent = machine.home / "shop", machine.home / ".pi/agent"
+    choose_session_dir(project / ".pi", None if setting == "the user's own" else setting)
+    choose_session_dir(agent, "the user's own")
+    folder = machine.home / "kept" if "~" in setting else project / setting
+    path = Session(cwd=str(project)).prompt(1).write(folder)
+    Session(2, START + 2).prompt(10).write(path.with_suffix("") / "run", "session.jsonl")
+    Session(3, START + 3).prompt(100).write(folder / "node_modules/fixtures")
+    if known_by == "a session":
+        Session(4, cwd=str(project)).user().write(machine.sessions)
+    if known_by == "trust":
+        (agent / "trust.json").write_text(json.dumps({str(project): True}))
+    assert machine.total(cwd=project if known_by == "being in it" else None)["total_tokens"] == 22
+    Session(5, START + 5).prompt(1000).write(folder)
+    assert machine.total()["total_tokens"] == 2022
+
+
 SAVED = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "bom": lambda data: b"\xef\xbb\xbf" + data,
@@ -170,24 +214,6 @@ def test_no_sessions_says_where_it_looked(machine):
     assert str(machine.sessions) in done.stderr
     assert not any(json.loads(done.stdout)["total"].values())
     assert "no such file" in machine.run("report", "nowhere", code=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "kind"),
-    [
-        ('429 {"type":"rate_limit_error"}', "rate_limit"),
-        ('529 {"type":"overloaded"}', "overload"),
-        ("401: Incorrect API key provided", "auth"),
-        ("400 prompt is too long: 240000 tokens > 200000 maximum", "context_overflow"),
-        ("Stream ended without finish_reason", "network"),
-        ("This operation was aborted", "aborted"),
-        ("400: Unsupported parameter", "other"),
-    ],
-)
-def test_error_kinds(machine, text, kind):
-    Session().user().failure(text).write(machine.sessions)
-    [chat] = api.spans(config=machine.config).filter(kind="chat").to_dicts()
-    assert (chat["error_kind"] or "aborted", chat["aborted"]) == (kind, kind == "aborted")
 
 
 def test_a_gzip_file_that_is_cut_short_keeps_its_entries(machine):

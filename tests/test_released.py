@@ -82,3 +82,66 @@ def test_the_bundle_gives_the_spans_of_its_sessions(machine, backend):
     machine.upload()
     assert backend.tokens == machine.total()["total_tokens"]
     assert len({span["id"] for span in backend.spans}) == len(backend.spans)
+
+
+@pytest.fixture
+def corrected(new_machine):
+    """What today's rules make of the files that format 1 miscounted."""
+    fresh = new_machine()
+    restore(fresh, "miscounted")
+    shutil.rmtree(fresh.data / "store")
+    return fresh.total()
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_next_command_corrects_a_store(machine, corrected, moved):
+    released = restore(machine, "miscounted", moved=moved)
+    assert machine.total() == corrected
+    # A summary, an import and a cache go. Quotes, orchestration, a compaction, a total and a twin come.
+    change = -2525 - 212_840 - 800 + 2525 + 5300 + 90_900 + 500 + 60
+    assert corrected["total_tokens"] == released["total_tokens"] + change
+    delete_sessions(machine)
+    assert machine.total() == corrected
+
+
+@pytest.mark.parametrize(
+    "gone", ["*/*/*/run-0/session.jsonl", "*000000000001.jsonl", "*0002.jsonl"]
+)
+def test_a_deleted_file_is_kept_beside_the_corrected_ones(machine, corrected, gone):
+    restore(machine, "miscounted")
+    next(machine.sessions.glob(gone)).unlink()
+    found = machine.total()
+    assert found["model_calls"] == corrected["model_calls"]
+    # The cached tokens are corrected only if the session that owns their call is read again.
+    assert found["total_tokens"] - corrected["total_tokens"] == (800 if "01.jsonl" in gone else 0)
+
+
+def test_a_store_whose_files_are_all_gone_keeps_its_calls(machine):
+    released = restore(machine, "miscounted")
+    delete_sessions(machine)
+    assert machine.total()["total_tokens"] == released["total_tokens"] + 60  # the twin
+
+
+@pytest.mark.parametrize("source", [(), ("bundle.zip", ".pi", ".omp")])
+def test_an_old_ledger_sends_only_the_calls_that_it_never_had(machine, backend, source):
+    restore(machine, "miscounted", "all")
+    before = len(backend.spans)
+    machine.reading_back().upload(*source, "--destination", "all")
+    new = [span for span in backend.spans[before:] if span["parent"]]
+    tokens = sorted(span["attributes"].get("gen_ai.usage.total_tokens") for span in new)
+    assert tokens == [60, 1212, 1313, 90_900]
+
+
+def test_an_old_ledger_knows_a_summary_and_a_corrected_call_in_any_trace(
+    machine, backend, corrected
+):
+    restore(machine, "miscounted", "some")
+    machine.reading_back().upload("--destination", "some")
+    assert backend.tokens == corrected["total_tokens"] + 800  # which cannot be taken back
+
+
+def test_a_new_export_corrects_an_old_bundle_beside_it(machine, corrected):
+    released = restore(machine, "miscounted")
+    assert only(released, machine.total("bundle.zip")) == pytest.approx(released)
+    machine.run("export", "--settle", "0", "-o", "new.zip")
+    assert machine.total("bundle.zip", "new.zip") == corrected

@@ -34,6 +34,43 @@ def test_install_finds_the_agents_and_can_be_repeated(machine):
     assert (machine.home / ".omp/hooks/post/replay-recorder.ts").exists()
 
 
+@pytest.mark.parametrize(
+    ("env", "folder"),
+    [
+        ({"OMP_PROFILE": "default"}, ".omp"),
+        ({"OMP_PROFILE": " default ", "PI_PROFILE": "work"}, ".omp"),
+        ({"OMP_PROFILE": "", "PI_PROFILE": "work"}, ".omp"),
+        ({"PI_PROFILE": "work"}, ".omp/profiles/work"),
+        ({"OMP_PROFILE": "work", "PI_CONFIG_DIR": "/etc/omp"}, "etc/omp/profiles/work"),
+    ],
+    ids=str,
+)
+def test_install_goes_where_omp_looks(machine, env, folder):
+    machine.run("install", "--agent", "omp", **env)
+    assert (machine.home / folder / "agent/hooks/post/replay-recorder.ts").exists()
+
+
+@pytest.mark.parametrize(
+    ("decisions", "default", "loads"),
+    [
+        ({}, "ask", False),
+        ({}, "always", True),
+        ({".": True, "shop": None}, "ask", True),
+        ({".": True, "shop": False}, "always", False),
+    ],
+    ids=str,
+)
+def test_install_and_status_tell_of_an_untrusted_project(machine, decisions, default, loads):
+    (project := machine.home / "shop").mkdir()
+    (agent := machine.home / ".pi/agent").mkdir(parents=True)
+    trust = {str(machine.home / folder): decision for folder, decision in decisions.items()}
+    (agent / "trust.json").write_text(json.dumps(trust))
+    (agent / "settings.json").write_text(json.dumps({"defaultProjectTrust": default}))
+    done = machine.run("install", "--project", cwd=project)
+    assert ("are recorded" in done.stdout, "/trust" in done.stderr) == (loads, not loads)
+    assert ("will not load" in problems(machine, cwd=project)) == (not loads)
+
+
 def test_anothers_file_is_left_alone(machine):
     (theirs := machine.home / RECORDERS[0]).parent.mkdir(parents=True)
     theirs.write_text("// mine")

@@ -1,10 +1,17 @@
+import errno
+import io
+import os
 import shutil
 import stat
+import time
 
 import pytest
 
 from replay import api
+from replay.formats import jsonl
+from replay.sources import files
 from replay.store import refresh
+from tests.support.machine import CASES, ROOT
 from tests.support.sessions import DAY, START, Session, write_many
 
 
@@ -108,3 +115,110 @@ def test_a_lost_catalog_brings_nothing_back_under_a_path(machine, tmp_path):
     min((tmp_path / "theirs").iterdir()).unlink()
     next(machine.data.glob("store/*/catalog.sqlite")).write_bytes(b"junk" * 999)
     assert machine.total(tmp_path / "theirs")["sessions"] == 2
+
+
+CHANGES = {
+    "cut to its header": lambda lines: lines[:1],
+    "cut before a result": lambda lines: lines[:3],
+    "emptied": lambda lines: [],
+    "without one reply": lambda lines: lines[:4] + lines[5:],
+    "filled with junk": lambda lines: [b"junk"],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_what_was_once_read_stays_counted(machine, backend, change):
+    session = Session().user().reply(1, ["read"]).result(isError=True).reply(0).prompt(10)
+    path = session.write(machine.sessions)
+    before, lines = api.spans(config=machine.config), session.lines()
+    path.write_bytes(b"".join(change(lines)))
+    assert api.spans(config=machine.config).equals(before)
+
+    added = session.prompt(100).lines()[len(lines) :]
+    for now in ([*(change(lines) or lines[:1]), *added], session.lines()):
+        path.write_bytes(b"\n".join(now))
+        machine.send()
+        total = api.sessions(config=machine.config).row(0, named=True)
+        assert [total[key] for key in ("total_tokens", "model_calls", "tool_errors")] == [221, 6, 1]
+    assert (backend.tokens, backend.repeated()) == (221, [])
+
+
+def test_a_path_covers_only_what_its_file_holds_now(machine, tmp_path):
+    path = Session().prompt(1).prompt(10).write(tmp_path)
+    machine.total(path)
+    Session().prompt(1).write(tmp_path)
+    assert machine.total(path)["total_tokens"] == 2
+
+
+def test_text_that_is_taken_out_of_a_file_does_not_stay_with_its_call(machine, backend):
+    Session().user().reply(1).user("pasted by mistake").reply(10).write(machine.sessions)
+    api.spans(with_content=True, config=machine.config)
+    Session().user().reply(1).write(machine.sessions)
+    machine.send(with_content=True)
+    assert backend.tokens == 11 and not any(b"by mistake" in p["body"] for p in backend.posts)
+
+
+def test_a_journal_that_is_deleted_unsealed_stays_counted(machine):
+    (machine.data / "recordings").mkdir(parents=True)
+    journal = machine.data / f"recordings/{int(time.time() * 1000)}-{os.getpid()}-a.journal"
+    shutil.copy(CASES / "recording-misses-corrected-cost/sessions/recording-0.journal", journal)
+    assert machine.total()["total_tokens"] == 1111
+    journal.unlink()
+    assert machine.total()["total_tokens"] == 1111
+
+
+@pytest.mark.parametrize("restored", ["*", "catalog.sqlite"])
+def test_a_backup_copied_over_the_store_loses_no_newer_session(machine, tmp_path, restored):
+    store, lasting = machine.data / "store/usual", Session(99)
+    for night in range(1, 13):
+        path = Session(night, START + night * DAY).prompt(1).write(machine.sessions)
+        lasting.prompt(1).write(machine.sessions)
+        api.sessions(config=machine.config)
+        path.unlink()
+        if night == 2:
+            shutil.copytree(store, tmp_path / "backup")
+    shutil.rmtree(machine.sessions)
+    for file in (tmp_path / "backup").glob(restored):
+        shutil.copy2(file, store)
+    for _ in range(2):
+        total = machine.total()
+        assert (total["sessions"], total["total_tokens"]) == (13, 48)
+
+
+@pytest.mark.parametrize("usual", [False, True])
+def test_a_read_that_broke_off_is_made_whole_by_the_next(machine, backend, monkeypatch, usual):
+    class Failing(io.BufferedReader):
+        def read(self, size=-1):
+            if self.tell() > 900:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(size)
+
+    Session().prompt(1).prompt(10).prompt(100).write(machine.sessions)
+    paths = [] if usual else [machine.sessions]
+    with monkeypatch.context() as patch:
+        patch.setattr(jsonl, "BLOCK_BYTES", 1000)
+        patch.setattr(files, "open_source", lambda path: Failing(io.FileIO(path)))
+        with api.reporting(*paths, config=machine.config) as reporter:
+            assert 0 < reporter.usage().total["total_tokens"] < 222
+        assert api.upload(*paths, settle=0, config=machine.config).exit_code == 1
+    machine.send(*paths)
+    assert machine.total(*paths)["total_tokens"] == backend.tokens == 222
+
+
+@pytest.mark.parametrize(("rules", "files_read"), [("EVENT_RULES", 2), ("SPAN_RULES", 0)])
+def test_new_rules_make_again_what_the_old_ones_made(machine, backend, tmp_path, rules, files_read):
+    write_many(machine.sessions, 2)
+    machine.upload()
+    release = shutil.copytree(ROOT / "replay", tmp_path / "release/replay")
+    for module, old, new in (
+        ("model/versions.py", f"{rules} = ", f"{rules} = 100 + "),
+        ("model/spans.py", '"delivery-mirror"', '"large"'),
+        ("rollup/facts.py", '"aborts": is_model_call &', '"aborts": is_model_call |'),
+    ):
+        (release / module).write_text((release / module).read_text().replace(old, new))
+    assert machine.total()["aborts"] == 0
+    machine.env["PYTHONPATH"] = release.parent
+    account, total = machine.upload(), machine.total()
+    assert (account["files_read"], account["sent"]) == (files_read, 0)
+    assert (total["model_calls"], total["aborts"]) == ((0, 0) if files_read else (4, 4))
+    assert len(list(machine.data.glob("store/usual/rollup*.sqlite"))) == 1

@@ -15,6 +15,8 @@ class Agent(NamedTuple):
     asks_for_trust: bool
     #: A key that the agent adds to tool arguments, and that no tool receives.
     intent_argument: str | None
+    #: A subagent's file is named by an id that means something to the user.
+    names_subagents: bool
     #: A tool whose call ends the agent's work.
     closing_tool: str | None
     #: A user message that finds the agent at work joins the open prompt.
@@ -35,6 +37,7 @@ PI = Agent(
     project_folder=".pi",
     asks_for_trust=True,
     intent_argument=None,
+    names_subagents=False,
     closing_tool=None,
     input_joins_busy_prompt=False,
     bare_reply_opens_prompt=False,
@@ -50,6 +53,7 @@ OMP = Agent(
     project_folder=".omp",
     asks_for_trust=False,
     intent_argument="i",
+    names_subagents=True,
     closing_tool="yield",
     input_joins_busy_prompt=True,
     bare_reply_opens_prompt=True,

@@ -63,7 +63,7 @@ SCHEMAS: dict[str, Columns] = {
     | typed(FLAG, "failed pruned")
     | {"size": WHOLE, "duration": REAL},
     "nested_calls": _TOOL_CALL | typed(TEXT, "status text") | {"duration": REAL},
-    "children": _LINE | {"name": TEXT},
+    "children": _LINE | typed(TEXT, "name run agent") | {"is_file": FLAG},
     # The `origin` is a `call`, a `summary` of subagents, one `child`'s part of that, or a `quote`
     # of a child's whole reply. `child` numbers the children of one result.
     "charges": _CALL

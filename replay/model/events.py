@@ -99,6 +99,8 @@ TOOL: Columns = {
     **typed(TEXT, "suffix parent_suffix"),
     # What its result calls the subagents that it tells of.
     "spawned": pl.List(TEXT),
+    # The files among those, each with the run that it is part of and its kind of agent.
+    "child_files": pl.List(pl.Struct(typed(TEXT, "file run agent"))),
 }
 KINDS = {
     "Session": SESSION,

@@ -24,8 +24,7 @@ def tools_of(entries: Entries, steps: pl.DataFrame) -> pl.DataFrame:
     if entries.tool_starts.height:
         calls = _with_starts(calls, entries.tool_starts, entries.lines)
     if entries.children.height:
-        named = entries.children.group_by(answer_line="line").agg(spawned=col("name").drop_nulls())
-        calls = looked_up(calls, named, "answer_line")
+        calls = looked_up(calls, _children(entries.children), "answer_line")
     if entries.nested_calls.height:
         return pl.concat([calls, _nested(entries.nested_calls, outcomes, calls)], how="diagonal")
     return calls
@@ -79,6 +78,13 @@ def _answers(results: pl.DataFrame) -> pl.DataFrame:
         answer_line="line",
         answered="stamp",
         answer_written="written",
+    )
+
+
+def _children(names: pl.DataFrame) -> pl.DataFrame:
+    files = pl.struct(col("name").alias("file"), "run", "agent").filter("is_file")
+    return names.group_by(answer_line="line").agg(
+        spawned=col("name").drop_nulls().unique(maintain_order=True), child_files=files
     )
 
 

@@ -302,7 +302,7 @@ function subagents(node: Loose, depth: number): Loose | undefined {
     return results.length || typeof node.runId === "string" ? { ...names(node, "runId"), results } : undefined;
   }
   const file = /\.jsonl$/.test(node.sessionFile) ? pick(node, "sessionFile") : undefined;
-  return { agent: "subagent", ...names(node, "agentId runId model"), ...file, usage: usage(node.usage), results };
+  return { agent: "subagent", ...names(node, "agent agentId runId model"), ...file, usage: usage(node.usage), results };
 }
 
 function errorKind(message: Loose): string {

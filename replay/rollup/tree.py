@@ -142,12 +142,13 @@ def trees(job: Job, trace_ids: list[str]) -> list[Tree]:
 
 def _outline(spans: pl.LazyFrame) -> pl.DataFrame:
     kind = pl.col("kind")
+    own_name = pl.when(table.agent_is(lambda agent: agent.names_subagents)).then("agent_id")
     label = pl.coalesce(
         pl.when(kind == "prompt").then(pl.format("prompt {}", "prompt_index")),
         pl.when(kind == "turn").then(pl.format("turn {}", "turn_seq")),
         pl.when(kind == "tool").then("tool"),
         pl.when(table.is_root & pl.col("subagent")).then(
-            pl.format("subagent {}", pl.coalesce("agent_id", "session_id"))
+            pl.format("subagent {}", pl.coalesce(own_name, "agent_name", "session_id"))
         ),
         pl.format("{} ({})", span_name, "purpose"),
         span_name,

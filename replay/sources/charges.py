@@ -50,9 +50,9 @@ def charges_of_result(result: Message, details: Details | None) -> list[Charge]:
         charges += _charges_of_image(_IMAGE.one(result.details) or ImageDetails())
     if not details:
         return charges
-    for number, (file, provider, model, usage) in enumerate(details.children):
-        cells = {"child_file": file, "provider": provider, "model": model}
-        charges.append(Charge(usage or Usage(), cells | {"origin": "child", "child": number}))
+    for number, child in details.children():
+        cells = {"child_file": child.file, "provider": child.provider, "model": child.model}
+        charges.append(Charge(child.usage or Usage(), cells | {"origin": "child", "child": number}))
     return charges + [_quoted(child, reply) for child, reply in details.replies]
 
 

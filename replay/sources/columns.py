@@ -26,7 +26,7 @@ from replay.model.columns import Columns
 from replay.model.entries import SCHEMAS, Entries
 from replay.model.error_kinds import MAX_ERROR_TEXT
 from replay.sources.charges import Charge, charge_of_entry, charges_of_result
-from replay.sources.details import TELLTALES, Details
+from replay.sources.details import TELLTALES, Details, Name
 from replay.sources.headers import agent_id_in
 
 #: Lets content through the privacy gate. Without one, no content is kept.
@@ -198,13 +198,13 @@ class Puller:
         details = (
             Details(result.details) if any(map(bytes(result.details).count, telltales)) else None
         )
-        names: list[str | None] = []
+        names = list(details.names) if details else []
         if result.tool_name == "task" and (task := _TASK.one(result.details)):
-            names += [child.id for child in task.results + task.progress if child.id]
-        if details and (details.names or details.names_an_agent or details.replies):
-            names += [*details.names, None]
-            self.headers[-1].setdefault("named_files", []).extend(details.files)
-        self.tables["children"].add(line=[line] * len(names), name=names)
+            names += [Name(child.id) for child in task.results + task.progress if child.id]
+        for name in names:
+            self.tables["children"].add_row(line=line, **name._asdict())
+        if details and (details.names_an_agent or details.replies):
+            self.tables["children"].add_row(line=line)
         for charge in charges_of_result(result, details):
             self._add_charge(line, charge)
 

@@ -60,11 +60,12 @@ def _event_part(
     events: pl.DataFrame, headers: list[dict[str, Any]], origins: list[tuple[SourceFile, int]]
 ) -> Part:
     extents = {row["copy"]: row for row in _extents(events).iter_rows(named=True)}
+    named_files = _named_files(events)
     copies = []
     for number, (header, (source, copy_id)) in enumerate(zip(headers, origins, strict=True)):
         extent = extents.get(number, {})
         places = map(header.get, ("key", "place", "file", "parent_place", "parent_session_id"))
-        names = {*filter(None, places), *header.get("named_files", ())}
+        names = {*filter(None, places), *named_files.get(number, ())}
         copies.append(
             Copy(
                 *(copy_id, source.name, source.form, bool(source.keep), header["trace_id"]),
@@ -110,6 +111,13 @@ def _extents(events: pl.DataFrame) -> pl.DataFrame:
         )
         .collect(engine="in-memory")
     )
+
+
+def _named_files(events: pl.DataFrame) -> dict[int, list[str]]:
+    if "child_files" not in events.columns:
+        return {}
+    named = events.select("copy", "child_files").drop_nulls().explode("child_files")
+    return dict(named.group_by("copy").agg(col("child_files").struct["file"]).iter_rows())
 
 
 def _packed(ties: list[int]) -> bytes:

@@ -26,7 +26,8 @@ def copies_in(data: bytes) -> list[Copy]:
     metadata = pl.read_parquet_metadata(io.BytesIO(data))
     if int(metadata[_FORMAT_KEY]) > FORMAT:
         raise ReplayError("the store was written by a newer replay. Upgrade this one")
-    return msgspec.json.decode(metadata[_COPIES_KEY], type=list[Copy])
+    # Not strict: a flag that has been through the catalog is a number.
+    return msgspec.json.decode(metadata[_COPIES_KEY], type=list[Copy], strict=False)
 
 
 def unpack(extracts: Iterable[tuple[bytes, list[int]]]) -> pl.DataFrame:

@@ -12,52 +12,49 @@ def with_spawners(
 ) -> pl.DataFrame:
     """Adds `spawner`, a row of `tools`. `children` are those that their usage gave away."""
     tools = tools.with_row_index("spawner").filter(suffix="")
-    naming = (
-        tools.select("spawner", "stamp", "position", parent="session", name="spawned")
-        .drop_nulls("name")
-        .explode("name")
-        .sort("stamp", "position")
-    )
-    children = pl.concat([children, _named_by_file(naming, sessions, files)])
-    children = children.unique("session", keep="first", maintain_order=True)
-    sessions = looked_up(
-        sessions, children.rename({"parent": "delegator"}), "session"
-    ).with_columns(
+    in_files = _mentions(tools, "child_files").unnest("child_files")
+    in_files = in_files.join(files, on="file", maintain_order="left")
+    # A tool may also just mention a session, which is then older than the call.
+    started = in_files.filter(of_row(sessions, "header", "session") >= col("stamp"))
+    children = pl.concat([children, started.select("session", "parent")])
+    children = _first_of_each(children.filter(col("session") != col("parent")))
+    kinds = _first_of_each(in_files.drop_nulls("agent")).select("session", kind="agent")
+    sessions = looked_up(sessions, children.rename({"parent": "delegator"}), "session")
+    sessions = looked_up(sessions, kinds, "session").with_columns(
         parent=pl.coalesce("delegator", "parent"),
         subagent=col("subagent") | col("delegator").is_not_null(),
+        agent_name=pl.coalesce("agent_name", "kind"),
     )
-    spawners = pl.concat([_first_to_name(naming, sessions, files), _running_then(tools, sessions)])
-    return looked_up(sessions, spawners.unique("session", keep="first"), "session")
-
-
-def _named_by_file(
-    naming: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame
-) -> pl.DataFrame:
-    """A tool may also just mention a session, which is then older than the call."""
-    return (
-        naming.join(files, left_on="name", right_on="file", maintain_order="left")
-        .filter(of_row(sessions, "header", "session") >= col("stamp"))
-        .filter(col("session") != col("parent"))
-        .select("session", "parent")
+    names = _names(sessions, files, in_files)
+    by_name = _mentions(tools, "spawned").join(
+        names, left_on=["parent", "spawned"], right_on=["parent", "name"], maintain_order="left"
     )
+    spawners = pl.concat([by_name.select("session", "spawner"), _running_then(tools, sessions)])
+    return looked_up(sessions.drop("kind"), _first_of_each(spawners), "session")
 
 
-def _first_to_name(
-    naming: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame
-) -> pl.DataFrame:
-    """By its id, by its file, or by its run, which is the first folder in its file's key."""
+def _first_of_each(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.unique("session", keep="first", maintain_order=True)
+
+
+def _mentions(tools: pl.DataFrame, column: str) -> pl.DataFrame:
+    """A row for each item of the column, the earliest call first."""
+    told = tools.select("spawner", "stamp", "position", column, parent="session").drop_nulls(column)
+    return told.explode(column).sort("stamp", "position", maintain_order=True)
+
+
+def _names(sessions: pl.DataFrame, files: pl.DataFrame, in_files: pl.DataFrame) -> pl.DataFrame:
+    """A subagent goes by its id, its file, the first folder in that, and any run that it is in."""
     names = pl.concat(
         [
             sessions.select("session", name="agent_id"),
             files.select("session", name="file"),
             files.select("session", name=col("file").str.extract("^([^/]+)/")),
+            in_files.select("session", name="run"),
         ]
     )
-    names = names.filter(of_row(sessions, "subagent", "session"))
-    names = names.with_columns(of_row(sessions, "parent", "session"))
-    return naming.join(names, ["parent", "name"], maintain_order="left").select(
-        "session", "spawner"
-    )
+    subagents = names.filter(of_row(sessions, "subagent", "session"))
+    return subagents.with_columns(of_row(sessions, "parent", "session"))
 
 
 def _running_then(tools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:

@@ -94,20 +94,26 @@ def _pooled_with_unnamed_children(
 
     One that lies in the parent's own folder is not the file that a summary misses.
     """
-    is_open = ~col("sums").is_in(children["pool"].implode())
-    wanting = summaries.filter(is_open).select(
-        "call", "child_file", parent="session", pool="any_child", reported="end"
-    )
     unnamed = sessions.filter(
         ~col("inherits"), ~col("session").is_in(children["session"].implode())
     ).select("session", "parent", "header", lies_below=col("place").str.contains("/[^\n]*$"))
-    pairs = unnamed.join(wanting, on="parent").filter(
-        col("header") <= col("reported"), col("child_file").is_null() | ~col("lies_below")
+    firsts = unnamed.group_by(session="parent").agg(
+        first=pl.min("header"), first_elsewhere=col("header").filter(~col("lies_below")).min()
     )
-    pooled = pl.when(col("call").is_in(pairs["call"].implode())).then("any_child")
+    has_file = col("child_file").is_not_null()
+    is_open = ~col("sums").is_in(children["pool"].implode())
+    has_a_child = pl.when(has_file).then("first_elsewhere").otherwise("first") <= col("end")
+    summaries = looked_up(summaries, firsts, "session").with_columns(pooled=is_open & has_a_child)
+    lasts = (
+        summaries.filter("pooled")
+        .group_by(parent="session", pool="any_child")
+        .agg(last=pl.max("end"), last_with_no_file=col("end").filter(~has_file).max())
+    )
+    until = pl.when("lies_below").then("last_with_no_file").otherwise("last")
+    found = unnamed.join(lasts, on="parent").filter(col("header") <= until)
     return (
-        summaries.with_columns(sums=pooled.otherwise("sums")),
-        pairs.select("session", "parent", "pool").unique(),
+        summaries.with_columns(sums=pl.when("pooled").then("any_child").otherwise("sums")),
+        found.select("session", "parent", "pool"),
     )
 
 

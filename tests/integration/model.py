@@ -15,8 +15,9 @@ class Model(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        #: The tokens of each answered request, and whether it offered tools.
+        #: The tokens and model of each answered request with tools. omp records no others.
         self.bill = []
+        self.cost = 0
         self.numbers, self.failed = itertools.count(1), False
         self.stalling, self.released = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -36,6 +37,14 @@ def script(request):
     if "yield" in tools:
         done = [("yield", {"data": {"finding": "The readme is fine."}})]
         return done if messages[-1]["role"] == "tool" else [("read", {"path": "README.md"})]
+    if request["model"] == "acme-small":
+        answered = messages[-1]["role"] == "tool"
+        return "The readme is fine." if answered else [("read", {"path": "README.md"})]
+    if messages[-1]["role"] == "user" and "Call " in last[:60]:
+        return [tuple(json.loads(_text_of(messages[-1]).removeprefix("Call ")))]
+    called = [c["function"] for m in request["messages"] for c in m.get("tool_calls") or []]
+    if messages[-1]["role"] == "tool" and '"async":true' in called[-1]["arguments"]:
+        return [("bg_wait", {})]
     if messages[-1]["role"] == "tool":
         return "It is a small web shop."
     if "in parallel" in last:
@@ -47,6 +56,11 @@ def script(request):
         ]
         return [("task", {"context": "A shop", "tasks": tasks})]
     return "Done."
+
+
+def _text_of(message):
+    content = message["content"]
+    return content if isinstance(content, str) else content[0]["text"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,10 +85,10 @@ class Handler(BaseHTTPRequestHandler):
                 model.stalling.set()
                 model.released.wait(60)
             else:
-                self.answer(script(request), next(model.numbers), bool(request.get("tools")))
+                self.answer(script(request), next(model.numbers), request)
         return None
 
-    def answer(self, reply, number, offered_tools):
+    def answer(self, reply, number, request):
         if isinstance(reply, str):
             self.chunk({"content": reply})
         for index, (name, arguments) in enumerate([] if isinstance(reply, str) else reply):
@@ -83,7 +97,10 @@ class Handler(BaseHTTPRequestHandler):
             self.chunk({"tool_calls": [call | {"function": function}]})
         self.chunk({}, "stop" if isinstance(reply, str) else "tool_calls")
         usage = {"prompt_tokens": 1000 + 37 * number, "completion_tokens": 20 + number}
-        self.server.bill.append((sum(usage.values()), offered_tools))
+        tokens = {"input": usage["prompt_tokens"] - 512, "cacheRead": 512, "output": 20 + number}
+        if request.get("tools"):
+            self.server.bill.append((sum(usage.values()), request["model"]))
+            self.server.cost += sum(PRICES[kind] * count for kind, count in tokens.items()) / 1e6
         self.send(
             {"choices": [], "usage": usage | {"prompt_tokens_details": {"cached_tokens": 512}}}
         )

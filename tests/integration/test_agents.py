@@ -2,65 +2,14 @@
 
 import json
 import subprocess
-from contextlib import closing, contextmanager
 
 import polars as pl
 import psutil
 import pytest
 
-from tests.integration.agents import set_up
-from tests.integration.model import Model
-from tests.integration.tools import eventually, recordings, running
-
-
-class Agent:
-    def __init__(self, name, machine, model):
-        self.machine, self.model = machine, model
-        self.command, self.env = set_up(name, machine.home, model)
-        self.cwd = machine.home / "shop"
-        machine.run("install")
-
-    def ask(self, prompt, *flags):
-        done = subprocess.run(
-            [*self.command, *flags, "-p", prompt],
-            env=self.env,
-            cwd=self.cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=120,
-        )
-        assert done.returncode == 0, done.stderr
-
-    @contextmanager
-    def rpc(self, prompt):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with running([*self.command, "--mode", "rpc"], self.env, cwd=self.cwd, **pipes) as process:
-            tell(process, type="prompt", message=prompt)
-            yield process
-
-    def uploaded(self, *upload):
-        """The recordings alone, and then with the agent's files. Nothing may be held back."""
-        machine, backend = self.machine, self.machine.backend
-        machine.json("upload", machine.data / "recordings", *upload)
-        assert backend.tokens == sum(tokens for tokens, in_chat in self.model.bill if in_chat) > 0
-        machine.json("upload", *upload)
-        assert not backend.repeated()
-        assert backend.tokens == machine.total()["total_tokens"]
-        return machine.total()
-
-
-def tell(process, **command):
-    print(json.dumps(command), file=process.stdin, flush=True)
-
-
-def wait_for(process, event):
-    next(line for line in process.stdout if json.loads(line)["type"] == event)
-
-
-@pytest.fixture
-def model():
-    with closing(Model()) as model:
-        yield model
+from tests.integration.agents import BUN, Agent, tell, wait_for
+from tests.integration.tools import TOOLS, eventually, recordings
+from tests.support.markers import everything_in
 
 
 @pytest.fixture
@@ -139,3 +88,45 @@ def test_omp_with_subagents(omp, machine, backend):
     recordings(machine, 3)
     assert omp.uploaded()["tool_errors"] == 0
     assert len({span["id"] for span in backend.spans if span["links"]}) == 2
+
+
+def test_pi_records_the_usage_entries_of_a_run_with_no_file(pi, machine):
+    (extension := machine.home / "usage.ts").write_text(
+        """export default (pi) => pi.on("agent_start", (_, ctx) => {
+          const cost = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0, total: 2 };
+          const usage = { input: 70000, output: 0, cacheRead: 0, cacheWrite: 0, cost };
+          ctx.sessionManager.appendUsage("review", "acme", "acme-small", usage, "a private note");
+        });"""
+    )
+    pi.ask("Hello", "--no-session", "-e", extension)
+    pi.ask("Hello", "-e", extension)
+    pi.ask("Again", "--continue")
+    assert b"private note" not in everything_in(recordings(machine, 3))
+    for paths in ([recordings(machine)], []):
+        total = machine.total(*paths)
+        assert (total["side_calls"], total["total_tokens"]) == (2, pi.billed() + 140_000)
+
+
+def test_a_compiled_pi_tells_its_version(pi, machine, backend):
+    package, binary = (
+        TOOLS / "pi/node_modules/@earendil-works/pi-coding-agent",
+        machine.home / "bin/pi",
+    )
+    build = [BUN, "build", "--compile", package / "dist/bun/cli.js", "--outfile", binary]
+    subprocess.run(build, env=pi.env, cwd=machine.home, check=True, capture_output=True)
+    pi.command, pi.env["PI_PACKAGE_DIR"] = [binary], str(package)
+    pi.ask("Hello")
+    binary.unlink()
+    recordings(machine)
+    pi.uploaded()
+    assert {span["attributes"].get("pi.version") for span in backend.spans} == {None, "1.11.0"}
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_install_knows_whether_pi_loads_a_projects_recorder(machine, model, trusted):
+    pi = Agent("pi", machine, model, recorded=False)
+    (machine.home / ".pi/agent/trust.json").write_text(json.dumps({str(machine.home): trusted}))
+    told = machine.run("install", "--agent", "pi", "--project", cwd=pi.cwd).stderr
+    pi.ask("Hello")
+    assert any((machine.data / "recordings").iterdir()) == trusted == ("not load" not in told)
+    recordings(machine, trusted)

@@ -46,12 +46,12 @@ class Machine:
         self.env["FI_BASE_URL"], self.command = self.backend.url, HURRIED
         return self
 
-    def start(self, *args, **env):
+    def start(self, *args, cwd=None, **env):
         env = {name: str(value) for name, value in (self.env | env).items() if value is not None}
         return subprocess.Popen(
             [*self.command, *map(str, args)],
             env=env,
-            cwd=self.home,
+            cwd=cwd or self.home,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -75,6 +75,11 @@ class Session:
         child.entries += self.entries[len(child.entries) :]
         return child
 
+    @property
+    def replies(self):
+        messages = (entry.get("message", {}) for entry in self.entries)
+        return [message for message in messages if message.get("role") == "assistant"]
+
     def lines(self):
         return [json.dumps(entry, separators=(",", ":")).encode() + b"\n" for entry in self.entries]
 
