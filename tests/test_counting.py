@@ -199,7 +199,7 @@ ERRORS = {
     ],
     "content_filter": [
         "Provider finish_reason: content_filter",
-        '400 {"type":"invalid_request_error","message":"Output blocked by content filtering policy"}',
+        '400 {"type":"invalid_request_error","message":"Blocked by content filtering policy"}',
         "400 Invalid prompt: your prompt was flagged as potentially violating our usage policy",
         "Unhandled stop reason: refusal",
     ],

@@ -97,7 +97,7 @@ def corrected(new_machine):
 def test_the_next_command_corrects_a_store(machine, corrected, moved):
     released = restore(machine, "miscounted", moved=moved)
     assert machine.total() == corrected
-    # A summary, an import and a cache go. Quotes, orchestration, a compaction, a total and a twin come.
+    # Out: a summary, an import, a cache. In: quotes, orchestration, a compaction, a total, a twin.
     change = -2525 - 212_840 - 800 + 2525 + 5300 + 90_900 + 500 + 60
     assert corrected["total_tokens"] == released["total_tokens"] + change
     delete_sessions(machine)

@@ -98,11 +98,11 @@ def _pooled_with_unnamed_children(
         ~col("inherits"), ~col("session").is_in(children["session"].implode())
     ).select("session", "parent", "header", lies_below=col("place").str.contains("/[^\n]*$"))
     firsts = unnamed.group_by(session="parent").agg(
-        first=pl.min("header"), first_elsewhere=col("header").filter(~col("lies_below")).min()
+        eldest=pl.min("header"), eldest_elsewhere=col("header").filter(~col("lies_below")).min()
     )
     has_file = col("child_file").is_not_null()
     is_open = ~col("sums").is_in(children["pool"].implode())
-    has_a_child = pl.when(has_file).then("first_elsewhere").otherwise("first") <= col("end")
+    has_a_child = pl.when(has_file).then("eldest_elsewhere").otherwise("eldest") <= col("end")
     summaries = looked_up(summaries, firsts, "session").with_columns(pooled=is_open & has_a_child)
     lasts = (
         summaries.filter("pooled")
