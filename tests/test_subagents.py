@@ -74,7 +74,7 @@ def run(machine):
     return Delegation(machine.sessions)
 
 
-@pytest.mark.parametrize("saved", itertools.product([False, True], repeat=2), ids=str)
+@pytest.mark.parametrize("saved", list(itertools.product([False, True], repeat=2)), ids=str)
 def test_each_child_counts_once_under_its_own_model(machine, backend, run, saved):
     run.ask()
     (a, told_a), (b, told_b) = run.child(10, saved[0]), run.child(100, saved[1], model="tiny")
@@ -87,7 +87,7 @@ def test_each_child_counts_once_under_its_own_model(machine, backend, run, saved
 
 
 @pytest.mark.parametrize("beside", [False, True])
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_named_children_and_their_parent_go_in_any_order(machine, backend, run, order, beside):
     run.ask()
     (a, told_a), (b, told_b) = run.child(10, beside=beside), run.child(100, beside=beside)

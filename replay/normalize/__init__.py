@@ -25,7 +25,9 @@ def normalize(entries: Entries) -> pl.DataFrame:
     if (imports := entries.lines.filter(type="foreign_session_import")).height:
         for kind in ("Step", "SideCall", "Unmetered"):
             rows[kind] = _with_imported_void(rows[kind], imports)
-    return pl.concat([_as_events(rows[kind], kind) for kind in events.KINDS], how="diagonal")
+    return pl.concat(
+        [_as_events(rows[kind], kind) for kind in events.KINDS], how="diagonal", rechunk=True
+    )
 
 
 def _with_imported_void(rows: pl.DataFrame, imports: pl.DataFrame) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from replay.model.columns import earlier_alike, looked_up
 from replay.model.entries import Entries
 from replay.model.error_kinds import ERROR_KINDS
 from replay.model.spans import is_delivery_note
+from replay.model.tokens import TOKENS
 from replay.normalize.recorded import with_recorded_facts
 from replay.normalize.timeline import is_reply, upcoming
 from replay.normalize.usage import with_model, with_usage
@@ -15,34 +16,32 @@ _failed = col("stop_reason").eq_missing("error")
 
 
 def steps_of(entries: Entries) -> pl.DataFrame:
-    messages = entries.messages.with_columns(is_reply=is_reply)
-    messages = messages.with_columns(occurrence=earlier_alike(messages, "copy", "role", "stamp"))
-    inputs = messages.filter(~is_reply).select(
-        *("line", "copy", "stamp", "occurrence", "written", "position", "is_reply"),
-        *("size", "text", "steering"),
-    )
-    replies = _replies(messages.filter(is_reply).drop("steering"), entries)
-    steps = pl.concat([replies, inputs], how="diagonal").sort("line")
+    steps = entries.messages.with_columns(is_reply=is_reply)
+    steps = steps.with_columns(occurrence=earlier_alike(steps, "copy", "is_reply", "stamp"))
+    steps = _with_reply_facts(steps, entries)
     exits = _exits(entries.notes)
     steps = looked_up(steps, exits.drop("marker"), "line")
     steps = looked_up(steps, _cues(entries.lines, exits), "line")
     return with_recorded_facts(steps, entries.signals) if entries.signals.height else steps
 
 
-def _replies(replies: pl.DataFrame, entries: Entries) -> pl.DataFrame:
-    called = entries.tool_calls["line"]
+def _with_reply_facts(steps: pl.DataFrame, entries: Entries) -> pl.DataFrame:
+    called, lines = entries.tool_calls["line"], steps["line"]
     edits = entries.notes.filter(col("target_id").is_not_null())
-    replies = with_usage(with_model(replies, entries)).with_columns(
+    steps = with_usage(with_model(steps, entries)).with_columns(
         pl.when(_failed).then(col("http_status", "error")),
         ended=pl.coalesce("ended", col("stamp") + col("duration").round().cast(pl.Int64)),
         ttft_ms=col("ttft").round(),
-        tool_count=called.search_sorted(replies["line"], "right")
-        - called.search_sorted(replies["line"], "left"),
+        tool_count=called.search_sorted(lines, "right") - called.search_sorted(lines, "left"),
         paused=pl.when(stop_detail="pause_turn").then(True),
         void=pl.when(is_delivery_note).then(True),
         retried=pl.coalesce("retried", _is_hidden_for_a_retry(edits)),
     )
-    return looked_up(replies.drop("error_kind"), _error_kinds(replies.filter(_failed)), "line")
+    failures = steps.select("line", "stop_reason", "http_status", "error_text", "error_kind")
+    kinds = _error_kinds(failures.filter(_failed))
+    return looked_up(steps.drop("error_kind"), kinds, "line").with_columns(
+        pl.when("is_reply").then(col(*TOKENS, "cost", "tool_count"))
+    )
 
 
 def _error_kinds(failures: pl.DataFrame) -> pl.DataFrame:

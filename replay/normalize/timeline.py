@@ -29,15 +29,15 @@ def on_timeline(entries: Entries) -> Entries:
     place = lines[[*_PLACE, "repeated"]]
 
     def placed(table: pl.DataFrame) -> pl.DataFrame:
-        return table.hstack(place[table["line"]]).filter(~col("repeated")).drop("repeated")
+        return table.hstack(place[table["line"]]).filter(~col("repeated"))
 
     return Entries(entries.headers, lines, *map(placed, entries[2:]))
 
 
 def _without_repeats(lines: pl.DataFrame) -> pl.DataFrame:
     """A repeated line keeps its row, so that line numbers hold, and says nothing."""
-    named = lines.with_columns(name=pl.coalesce("id", col("line").cast(pl.String)))
-    repeated = pl.lit(earlier_alike(named, "copy", "name", "seconds") > 0)
+    named = lines.with_columns(nameless=pl.when(col("id").is_null()).then("line"))
+    repeated = pl.lit(earlier_alike(named, "copy", "id", "nameless", "seconds") > 0)
     said = pl.when(~repeated).then(col("type", "role", "seconds", "stamp"))
     return lines.with_columns(said, repeated=repeated)
 

@@ -63,7 +63,8 @@ def _with_the_rest_of_the_total(calls: pl.DataFrame) -> pl.DataFrame:
 def with_model(calls: pl.DataFrame, entries: Entries) -> pl.DataFrame:
     """A call that names no model takes the session's at that time."""
     is_named = col("model").fill_null("") != ""
-    if calls.select(is_named.all()).item():
+    stays = is_named | ~col("is_reply")
+    if calls.select(stays.all()).item():
         return calls
     chosen = pl.concat(
         table.filter(is_named).select("line", "copy", provider_then="provider", model_then="model")
@@ -72,8 +73,8 @@ def with_model(calls: pl.DataFrame, entries: Entries) -> pl.DataFrame:
     return (
         calls.join_asof(chosen.sort("line"), on="line", by="copy", check_sortedness=False)
         .with_columns(
-            provider=pl.when(is_named).then("provider").otherwise("provider_then"),
-            model=pl.when(is_named).then("model").otherwise("model_then"),
+            provider=pl.when(stays).then("provider").otherwise("provider_then"),
+            model=pl.when(stays).then("model").otherwise("model_then"),
         )
         .drop("provider_then", "model_then")
     )

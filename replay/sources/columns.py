@@ -26,13 +26,13 @@ from replay.model.columns import Columns
 from replay.model.entries import SCHEMAS, Entries
 from replay.model.error_kinds import MAX_ERROR_TEXT
 from replay.sources.charges import Charge, charge_of_entry, charges_of_result
-from replay.sources.details import TELLTALES, Details, Name
+from replay.sources.details import PLAIN_TOOLS, Details, Name
 from replay.sources.headers import agent_id_in
 
 #: Lets content through the privacy gate. Without one, no content is kept.
 Keep = Callable[[str], str] | None
 #: Python's objects take many times the room of a frame's cells.
-MAX_LOOSE_ROWS = 30_000
+MAX_LOOSE_ROWS = 50_000
 
 _NO_USAGE, _NO_COST = Usage(), Cost()
 _MARKER, _TASK = Parser(Marker), Parser(TaskDetails)
@@ -43,9 +43,9 @@ class Table:
     def __init__(self, schema: Columns) -> None:
         self.height = 0
         self._schema = schema
+        self._frames: list[pl.DataFrame] = []
         self._loose: dict[str, list[Any]] = {name: [] for name in schema}
         self._loose_rows = 0
-        self._frames: list[pl.DataFrame] = []
 
     def add(self, **columns: Sequence[Any]) -> None:
         """A column that is not given is null."""
@@ -55,17 +55,26 @@ class Table:
         self.height += len(nulls)
         self._loose_rows += len(nulls)
         if self._loose_rows > MAX_LOOSE_ROWS:
-            self.frame()
+            self._freeze()
 
     def add_row(self, **cells: object) -> None:
         self.add(**{name: [cell] for name, cell in cells.items()})
 
     def frame(self) -> pl.DataFrame:
-        loose, self._loose, self._loose_rows = self._loose, {name: [] for name in self._schema}, 0
-        self._frames.append(
-            pl.DataFrame([pl.Series(n, loose[n], t) for n, t in self._schema.items()])
-        )
-        return pl.concat(self._frames)
+        self._freeze()
+        return pl.concat(self._frames, rechunk=True)
+
+    def _freeze(self) -> None:
+        columns = [_series(name, self._loose[name], dtype) for name, dtype in self._schema.items()]
+        self._frames.append(pl.DataFrame(columns))
+        self._loose, self._loose_rows = {name: [] for name in self._schema}, 0
+
+
+def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
+    """Half of the columns are all null, and those need no look at each value."""
+    if len(values) > 1000 and not any(values) and values.count(None) == len(values):
+        return pl.Series(name, dtype=dtype).clear(len(values))
+    return pl.Series(name, values, dtype)
 
 
 class Puller:
@@ -176,13 +185,11 @@ class Puller:
             duration=[result.duration_ms for result in results],
             pruned=[result.pruned_at is not None for result in results],
         )
-        all_details = b"".join([result.details for result in results])
-        telltales = [telltale for telltale in TELLTALES if telltale in all_details]
         for line, result in by_line.items():
             if result.nested_calls:
                 self._add_nested_calls(line, result.nested_calls.calls)
-            if telltales or result.usage or result.tool_name in ("task", "generate_image"):
-                self._add_delegation(line, result, telltales)
+            if result.usage or result.tool_name not in PLAIN_TOOLS:
+                self._add_delegation(line, result)
 
     def _add_nested_calls(self, line: int, calls: Sequence[NestedCall]) -> None:
         self.tables["nested_calls"].add(
@@ -193,11 +200,9 @@ class Puller:
             **self._contents(text=(call.error for call in calls)),
         )
 
-    def _add_delegation(self, line: int, result: Message, telltales: list[bytes]) -> None:
+    def _add_delegation(self, line: int, result: Message) -> None:
         """The subagents that a result tells of, and the usage that it states."""
-        details = (
-            Details(result.details) if any(map(bytes(result.details).count, telltales)) else None
-        )
+        details = Details.of(result)
         names = list(details.names) if details else []
         if result.tool_name == "task" and (task := _TASK.one(result.details)):
             names += [Name(child.id) for child in task.results + task.progress if child.id]

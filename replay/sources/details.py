@@ -11,8 +11,10 @@ from replay.formats.session import Message, Usage
 from replay.sources.headers import file_key
 
 MAX_DEPTH = 12
-#: Details with none of these say nothing of subagents, and most are such.
-TELLTALES = (b'"agent', b'"subagentType"', b'"assistant"', b'"runId"', b'"sessionFile"')
+#: Their details are most of all there are, and never tell of subagents.
+PLAIN_TOOLS = frozenset(("read", "bash", "edit", "write", "grep", "find", "glob", "ls"))
+#: Details with none of these need not be decoded.
+_TELLTALES = (b'"agent', b'"subagentType"', b'"assistant"', b'"runId"', b'"sessionFile"')
 _NAMES_AN_AGENT = ("agent", "agentId", "agentName", "subagentType", "sessionFile")
 #: `provider/model:level`. It leaves the machine as a name, so it must look like one.
 _MODEL = re.compile(
@@ -51,6 +53,11 @@ class Details:
         self.replies: list[tuple[int | None, Message]] = []
         self._found: list[Child] = []
         self._walk(_ANYTHING.one(raw), MAX_DEPTH, run=None, inside_a_child=False)
+
+    @classmethod
+    def of(cls, result: Message) -> "Details | None":
+        text = bytes(result.details)
+        return cls(result.details) if any(telltale in text for telltale in _TELLTALES) else None
 
     def children(self) -> Iterator[tuple[int, Child]]:
         """A workflow lists each child twice: with its usage, and with its model."""

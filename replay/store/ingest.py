@@ -7,9 +7,10 @@ from typing import IO, Any
 import polars as pl
 
 from replay.model import ids, spans
-from replay.model.columns import filled_out
+from replay.model.columns import filled_out, looked_up
 from replay.model.events import COLUMNS
 from replay.model.identity import trace_id
+from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
 from replay.sources.columns import Puller
@@ -19,6 +20,8 @@ from replay.store.packing import pack
 from replay.store.records import Copy, FileResult, Part, id_of
 
 col = pl.col
+_OF_A_CALL = ("stop_reason", "tie", "sums_up", "purpose")
+_MAY_BE_MISSING = (*TOKENS, *_OF_A_CALL, "answer_written")
 
 
 def ingest(
@@ -74,9 +77,9 @@ def _event_part(
                 first=header["stamp"] or extent.get("first", 0),
                 last=extent.get("last", 0),
                 rows=extent.get("rows", 0),
-                calls=_packed(extent.get("calls", []) + extent.get("runs", [])),
+                calls=_packed(extent.get("calls"), extent.get("runs")),
                 rules=EVENT_RULES,
-                sought=_packed(extent.get("sought", [])),
+                sought=_packed(extent.get("sought")),
             )
         )
     copy_ids = pl.Series("copy", [copy.id for copy in copies])
@@ -84,33 +87,34 @@ def _event_part(
 
 
 def _extents(events: pl.DataFrame) -> pl.DataFrame:
-    """Each copy's times, size and ties. A usage entry may repeat a call, or a run's total."""
-    tokens, stamp, is_reply = spans.total_tokens, col("stamp"), col("kind") == "Step"
-    so_far = pl.when(is_reply).then(tokens).cum_sum()
+    """Each copy's times, size and ties."""
+    rows = filled_out(events, {name: COLUMNS[name] for name in _MAY_BE_MISSING})
+    rows = rows.with_columns(tokens=spans.total_tokens)
+    times = (
+        rows.select("copy", "written", last=pl.max_horizontal("written", "answer_written"))
+        .filter(events["kind"] != "Session")
+        .group_by("copy")
+        .agg(pl.max("last"), first=pl.min("written"), rows=pl.len())
+    )
+    calls = rows["copy", "kind", "stamp", "tokens", *_OF_A_CALL].filter(col("tokens") > 0)
+    return looked_up(times, _ties(calls), "copy")
+
+
+def _ties(calls: pl.DataFrame) -> pl.DataFrame:
+    """A usage entry may repeat one call, or a session's total at the end of a run."""
+    stamp, tokens = col("stamp"), col("tokens")
     is_first = (col("copy") != col("copy").shift()).fill_null(True)
+    so_far = pl.when(kind="Step").then(tokens).cum_sum()
     in_copy = so_far - pl.when(is_first).then(so_far - tokens).forward_fill()
     may_end_run = (col("stop_reason") != "toolUse") | is_first.shift(-1, fill_value=True)
-    return (
-        filled_out(events, COLUMNS)
-        .lazy()
-        .filter(col("kind") != "Session")
-        .select(
-            *("copy", "written"),
-            last=pl.max_horizontal("written", "answer_written"),
-            calls=pl.coalesce("tie", ids.call_tie(stamp, tokens)),
-            runs=pl.when(may_end_run).then(ids.call_tie(stamp, in_copy)),
-            sought=pl.when("sums_up", purpose="subagent").then(ids.call_tie(stamp, tokens)),
-        )
-        .with_columns(pl.when(col("runs") != col("calls")).then("runs"))
-        .group_by("copy")
-        .agg(
-            col("calls", "runs", "sought").drop_nulls(),
-            pl.max("last"),
-            first=pl.min("written"),
-            rows=pl.len(),
-        )
-        .collect(engine="in-memory")
+    ties = calls.select(
+        "copy",
+        calls=pl.coalesce("tie", ids.call_tie(stamp, tokens)),
+        runs=pl.when(may_end_run).then(ids.call_tie(stamp, in_copy)),
+        sought=pl.when("sums_up", purpose="subagent").then(ids.call_tie(stamp, tokens)),
     )
+    ties = ties.with_columns(pl.when(col("runs") != col("calls")).then("runs"))
+    return ties.group_by("copy").agg(pl.all().drop_nulls())
 
 
 def _named_files(events: pl.DataFrame) -> dict[int, list[str]]:
@@ -120,8 +124,8 @@ def _named_files(events: pl.DataFrame) -> dict[int, list[str]]:
     return dict(named.group_by("copy").agg(col("child_files").struct["file"]).iter_rows())
 
 
-def _packed(ties: list[int]) -> bytes:
-    return array("q", ties).tobytes()
+def _packed(*ties: list[int] | None) -> bytes:
+    return b"".join(array("q", some or ()).tobytes() for some in ties)
 
 
 def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) -> Iterator[Part]:

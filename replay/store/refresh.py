@@ -16,7 +16,7 @@ from replay.store.records import FileResult, Part
 if TYPE_CHECKING:
     from replay.runtime.workers import Workers
 
-CHUNK_BYTES = 48 << 20
+CHUNK_BYTES = 36 << 20
 #: What opening a file costs, as the bytes that could be parsed meanwhile.
 FILE_OVERHEAD = 16 << 10
 Files = list[tuple[str, str]]
@@ -65,11 +65,16 @@ def _ingest(policy: ContentPolicy, files: Files) -> tuple[list[FileResult], list
 
 def _chunks(files: Files) -> Iterator[Files]:
     """Names begin with the time, so this order puts sessions of the same days in one part."""
-    chunk, size = [], 0
-    for path, stamp in sorted(files, key=lambda file: os.path.basename(file[0])):
-        chunk.append((path, stamp))
-        size += FILE_OVERHEAD + size_of(stamp) * (8 if path.endswith((".gz", ".zip")) else 1)
-        if size >= CHUNK_BYTES:
+    weights = {
+        file: FILE_OVERHEAD + size_of(file[1]) * (8 if file[0].endswith((".gz", ".zip")) else 1)
+        for file in sorted(files, key=lambda file: os.path.basename(file[0]))
+    }
+    chunk, size, left = [], 0, sum(weights.values())
+    for file, weight in weights.items():
+        chunk.append(file)
+        size, left = size + weight, left - weight
+        # They shrink towards the end, so that no worker is left with a large one.
+        if size >= min(CHUNK_BYTES, max(CHUNK_BYTES // 4, left // 3)):
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -8,17 +8,21 @@ from replay.model.columns import earlier_alike, looked_up
 col = pl.col
 
 
-def with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
-    """Look-alikes in one session stood at different places in one copy, and are numbered."""
+def _with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
+    """Of the calls that share a stamp, as no others can share a fingerprint.
+
+    Look-alikes in one session stood at different places in one copy, and are numbered.
+    """
     # A stamp that gave way tells calls apart no more, and the entry's time does.
     by_time = pl.when(col("at") != col("stamp")).then(col("at").cast(pl.String))
-    calls = ids.with_call_ids(calls).with_columns(told_apart_by=pl.coalesce("response_id", by_time))
-    alike = _sharing_a_fingerprint(calls, "session", "quoted", "told_apart_by")
-    if alike.is_empty():
+    calls = calls.with_columns(told_apart_by=pl.coalesce("response_id", by_time))
+    rows = calls["stamp"].is_duplicated().arg_true()
+    if rows.is_empty():
         return calls
+    alike = ids.with_call_ids(calls[rows])
     nth = earlier_alike(alike, "session", "quoted", "fingerprint", "told_apart_by")
-    numbers = pl.zeros(calls.height, pl.Int64, eager=True).scatter(alike["row"], nth)
-    return calls.with_columns(fingerprint=ids.numbered(col("fingerprint"), pl.lit(numbers)))
+    numbered = alike.select(ids.numbered(col("fingerprint"), pl.lit(nth))).to_series()
+    return calls.with_columns(calls["fingerprint"].clone().scatter(rows, numbered))
 
 
 def repeats(calls: pl.DataFrame, response: str, *precedence: str) -> pl.DataFrame:
@@ -26,7 +30,9 @@ def repeats(calls: pl.DataFrame, response: str, *precedence: str) -> pl.DataFram
 
     Calls with different responses are never one. A call that names none may be any.
     """
-    alike = _sharing_a_fingerprint(calls, "family", response, *precedence).sort(*precedence, "row")
+    narrow = calls.select("family", "fingerprint", response, *precedence).with_row_index("row")
+    alike = narrow.drop_nulls("fingerprint").filter(col("fingerprint").is_duplicated())
+    alike = alike.sort(*precedence, "row")
     call = ["family", "fingerprint"]
     return (
         alike.with_columns(col(response).fill_null(col(response).min().over(call)))
@@ -41,7 +47,7 @@ def without(rows: pl.DataFrame, numbers: pl.Series) -> pl.DataFrame:
 
 def counted_once(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The distinct calls, and each child `session` with the `parent` that quoted its replies."""
-    calls = with_fingerprints(calls).with_columns(col("quoted").fill_null(False))
+    calls = _with_fingerprints(calls).with_columns(col("quoted").fill_null(False))
     repeated = repeats(calls, "told_apart_by", "quoted", "session")
     quotes = repeated.hstack(calls["session", "quoted", "summary"][repeated["row"]]).filter(
         "quoted"
@@ -59,8 +65,3 @@ def counted_once(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         col("purpose").is_null(), col("session") != col("parent")
     )
     return without(calls, repeated["row"]), children.drop("purpose")
-
-
-def _sharing_a_fingerprint(calls: pl.DataFrame, *columns: str) -> pl.DataFrame:
-    narrow = calls.select("fingerprint", *columns).with_row_index("row").drop_nulls("fingerprint")
-    return narrow.filter(col("fingerprint").is_duplicated())
