@@ -80,6 +80,7 @@ def _process_pool(count: int) -> Executor:
 
 def _start_worker(parent: int) -> None:
     os.environ["POLARS_MAX_THREADS"] = "1"  # there is a process for each core already
+    os.environ["_RJEM_MALLOC_CONF"] = "dirty_decay_ms:5000"  # Polars keeps pages for the next task
     gc.disable()  # parsing makes no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

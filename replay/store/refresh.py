@@ -16,7 +16,7 @@ from replay.store.records import FileResult, Part
 if TYPE_CHECKING:
     from replay.runtime.workers import Workers
 
-CHUNK_BYTES = 36 << 20
+CHUNK_BYTES = 48 << 20
 #: What opening a file costs, as the bytes that could be parsed meanwhile.
 FILE_OVERHEAD = 16 << 10
 Files = list[tuple[str, str]]
@@ -74,7 +74,7 @@ def _chunks(files: Files) -> Iterator[Files]:
         chunk.append(file)
         size, left = size + weight, left - weight
         # They shrink towards the end, so that no worker is left with a large one.
-        if size >= min(CHUNK_BYTES, max(CHUNK_BYTES // 4, left // 3)):
+        if size >= min(CHUNK_BYTES, max(CHUNK_BYTES // 2, left // 3)):
             yield chunk
             chunk, size = [], 0
     if chunk:
