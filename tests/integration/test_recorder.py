@@ -2,19 +2,24 @@
 
 import gzip
 import json
+import re
 import shutil
 import subprocess
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 import pytest
 
 from replay import api
+from replay.model.tokens import TOKENS
 from replay.recorder.install import install, slot_of
 from tests.integration.tools import NODE, recordings
 from tests.support.live import live_spans, pairs
-from tests.support.machine import SCENARIOS, sources_in
+from tests.support.machine import CASES, SCENARIOS, sources_in
 from tests.support.markers import EXPORTED, SECRET, everything_in, markers, planted
+from tests.support.sessions import Session
+from tests.test_counting import COMPACTIONS, ERRORS, USAGE
 
 
 def events_of(name):
@@ -86,6 +91,53 @@ def test_a_recording_agrees_with_the_files_and_with_live(new_machine, name):
     )
     if name != "omp/sigkill-first-call":
         assert api.sessions(*both, config=machine.config)["prompts"].sum() == prompts
+
+
+def events_telling(entries):
+    """The events that the agent would have fired for a session file's entries."""
+    header = next(entry for entry in entries if entry["type"] == "session")
+    kinds = {
+        "message": ("message_end", "message"),
+        "compaction": ("session_compact", "compactionEntry"),
+    }
+    for entry in entries:
+        if entry["type"] in kinds:
+            kind, field = kinds[entry["type"]]
+            yield {
+                "event": {"type": kind, field: entry.get("message", entry)},
+                "ctx": {"sessionId": header["id"], "header": header},
+                "t": round(datetime.fromisoformat(entry["timestamp"]).timestamp() * 1000),
+            }
+
+
+def odd_replies():
+    session = Session()
+    for text in (text for texts in ERRORS.values() for text in texts):
+        session.user().failure(text)
+    for usage, _ in USAGE.values():
+        session.user().reply(usage=usage)
+    for fields, *_ in COMPACTIONS.values():
+        session.wait(9).entry("compaction", **fields)
+    image = {"model": "painter", "usage": {"promptTokenCount": 3}, "revisedPrompt": "PRIVATE"}
+    session.reply(1, ["generate_image"]).result(toolName="generate_image", details=image)
+    free_text = {"PRIVATE key": [{"agent": "PRIVATE text", "model": "PRIVATE text"}]}
+    return session.reply(1, ["ask"]).result(usage={"input": 5}, details=free_text).entries
+
+
+@pytest.mark.parametrize(
+    "case", ["invented", "pi-subagents-*", "official-*-example", "omp-pause-turn"]
+)
+def test_a_recording_has_all_that_counting_needs(machine, case):
+    files = CASES.glob(f"{case}/sessions/*/*.jsonl")
+    sessions = [list(map(json.loads, file.read_bytes().splitlines())) for file in files]
+    (folder := machine.home / "files").mkdir()
+    for number, entries in enumerate(sessions or [odd_replies()]):
+        (folder / f"{number}.jsonl").write_text("\n".join(map(json.dumps, entries)))
+        feed(machine, "omp" if "omp" in case else "pi", list(events_telling(entries)))
+    assert not re.search(rb"PRIVATE|Invented|small shop|README", everything_in(machine.data))
+    columns = "span_id", "model", "purpose", "error_kind", "cost", "unmetered_times", *TOKENS
+    recorded, written = (api.spans(*paths, config=machine.config) for paths in ([], [folder]))
+    assert recorded.select(columns).sort("span_id").equals(written.select(columns).sort("span_id"))
 
 
 def test_loaded_twice_it_yields_each_span_once(machine):
