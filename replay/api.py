@@ -39,7 +39,7 @@ def reporting(
     *paths: AnyPath, where: Where = None, prices: AnyPath | None = None, **options: Unpack[Options]
 ) -> Iterator[Reporter]:
     """For several questions of one snapshot. What could not be read is in its `intake`."""
-    table = Prices(Path(prices)) if prices else None
+    table = Prices(Path(_config_in(options).expanded(os.fspath(prices)))) if prices else None
     with start(paths, options) as job:
         yield Reporter(job, where or {}, table)
 
@@ -142,9 +142,9 @@ def export(
     """Writes a bundle, or OTLP's file format, to a path or a URL."""
     from replay.deliver import export as exporting
 
-    check_output(os.fspath(output))
+    check_output(target := _config_in(options).expanded(os.fspath(output)))
     with start(paths, options) as job:
-        return exporting.export(job, os.fspath(output), otlp_json, settle)
+        return exporting.export(job, target, otlp_json, settle)
 
 
 def _config_in(options: Options) -> Config:

@@ -30,6 +30,8 @@ class Config:
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         self.env = dict(os.environ if env is None else env)
         self.user_home = Path(os.path.abspath(self.env.get(_HOME) or Path.home()))
+        #: The user is this process's, and not another whose home a caller has named.
+        self.is_own = self.user_home == Path.home()
         self.home = self.path("REPLAY_HOME") or self._data_folder() / "replay"
         self.recordings = self.home / "recordings"
         self.file = self.home / "config.toml"
@@ -75,9 +77,9 @@ class Config:
         return [key for name in ("FI_API_KEY", "FI_SECRET_KEY") if (key := self.get(name))]
 
     def _data_folder(self) -> Path:
-        """One user has one store and ledger, also where a caller passes only some variables."""
+        """The process's own user has one, also where a caller passes only some variables."""
         variable, default = _DATA_FOLDERS.get(sys.platform, _DATA_FOLDERS["linux"])
-        own = os.environ if self.user_home == Path.home() else {}
+        own = os.environ if self.is_own else {}
         named = (self.env.get(variable) or own.get(variable, "")).strip()
         return Path(named) if os.path.isabs(named) else self.user_home / default
 

@@ -76,7 +76,11 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
         if obstacle := slot.obstacle(config):
             yield obstacle
         if not slot.is_current:
-            yield f"{slot.path} is from another version of replay", again
+            flag = " --project" if slot.project else ""
+            yield (
+                f"{slot.path} is from another version of replay",
+                f"Run `replay install{flag}` again",
+            )
         elif not os.access(settings["python"], os.X_OK):
             yield f"The recorder's Python, {settings['python']}, is missing", again
         elif settings["home"] != str(config.home):

@@ -128,6 +128,7 @@ def with_columns(change):
     [
         lambda part: part.with_columns(added_later=pl.lit("PRIVATE")),
         lambda part: part.drop("ttft_ms", "input", "fingerprint", "rules", "pool"),
+        lambda part: part.with_columns(input=None),
         lambda part: part.select(reversed(part.columns)),
     ],
 )

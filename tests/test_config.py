@@ -24,6 +24,13 @@ def test_another_persons_sessions_stay_out_of_the_callers_store(theirs, tmp_path
     assert theirs.config.home.is_relative_to(theirs.home)
 
 
+def test_the_callers_project_stays_out_of_another_persons_store(theirs, tmp_path, monkeypatch):
+    Session(cwd=str(tmp_path)).prompt(1).write(tmp_path / ".pi/kept")
+    (tmp_path / ".pi/settings.json").write_text('{"sessionDir": ".pi/kept"}')
+    monkeypatch.chdir(tmp_path)
+    assert [api.sessions(config=c).height for c in (theirs.config, api.Config())] == [0, 1]
+
+
 def test_the_caller_keeps_one_store_when_passing_some_variables(theirs, tmp_path):
     homes = {api.Config().home, api.Config({"FI_PROJECT_NAME": "shop"}).home}
     assert homes == {tmp_path / "caller/data/replay"}

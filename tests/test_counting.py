@@ -24,6 +24,7 @@ def kinds(total):
 USAGE = {
     "a total alone": ({"totalTokens": 500}, [500, 0, 0, 0]),
     "a total beyond the kinds": ({"input": 5, "output": 7, "totalTokens": 20}, [13, 0, 0, 7]),
+    "a cost that is one number": ({"input": 5, "cost": 0.5}, [5, 0, 0, 0]),
     "a total of 0": ({"input": 5, "output": 7, "totalTokens": 0}, [5, 0, 0, 7]),
     "a total that shows nothing": ({"input": 50, "cacheRead": 9, "totalTokens": 55}, [50, 9, 0, 0]),
     "reads inside input": ({"input": 90, "cacheRead": 80, "totalTokens": 90}, [10, 80, 0, 0]),
@@ -127,6 +128,14 @@ def test_imported_entries_are_not_ours_in_a_fork_either(machine, backend, parent
     assert min(span["start"] for span in backend.spans) >= START - HOUR
 
 
+def test_a_branch_from_among_imported_entries_knows_them_by_their_ids(machine):
+    branch = imported().fork(2)
+    del branch.entries[-1]
+    for number, entry in enumerate(branch.entries[2:]):
+        entry["id"] = f"codex-{number}"
+    assert counts(machine, branch.prompt(1))["total_tokens"] == 2
+
+
 def test_a_session_that_was_only_imported_is_none(machine):
     assert counts(machine, imported(), Session(2, agent="omp").prompt())["sessions"] == 1
 
@@ -192,6 +201,7 @@ ERRORS = {
         "You have hit your ChatGPT usage limit (plus plan). Try again in ~140 min.",
         '400 {"type":"invalid_request_error","message":"Your credit balance is too low"}',
         "401 Insufficient balance. Manage your account here",
+        "429 insufficient_credits",
         "402 This request requires more funds",
         "429 Rate limit exceeded: free-models-per-day",
         "429 Weekly limit reached for this plan",
@@ -205,6 +215,8 @@ ERRORS = {
     ],
     "invalid_request": [
         "400: Unsupported parameter: safety_identifier",
+        "400 messages.402.content.0: Invalid signature",
+        "400 Invalid schema for function 'create_payment'",
         "404 The model `large` does not exist",
         "422 status code (no body)",
     ],

@@ -74,13 +74,15 @@ def test_a_projects_session_folder_is_searched(machine, known_by, setting):
     folder = machine.home / "kept" if "~" in setting else project / setting
     path = Session(cwd=str(project)).prompt(1).write(folder)
     Session(2, START + 2).prompt(10).write(path.with_suffix("") / "run", "session.jsonl")
-    Session(3, START + 3).prompt(100).write(folder / "node_modules/fixtures")
+    Session(3, START + 3, str(project)).prompt(100).write(folder / "node_modules/fixtures")
+    Session(6, START + 6, "/home/of/whoever/committed/it").prompt(100).write(folder)
     if known_by == "a session":
         Session(4, cwd=str(project)).user().write(machine.sessions)
     if known_by == "trust":
         (agent / "trust.json").write_text(json.dumps({str(project): True}))
     assert machine.total(cwd=project if known_by == "being in it" else None)["total_tokens"] == 22
-    Session(5, START + 5).prompt(1000).write(folder)
+    packed = Session(5, START + 5, str(project)).prompt(1000)
+    (folder / f"{packed.name}.gz").write_bytes(gzip.compress(b"".join(packed.lines())))
     assert machine.total()["total_tokens"] == 2022
 
 

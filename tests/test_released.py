@@ -145,3 +145,10 @@ def test_a_new_export_corrects_an_old_bundle_beside_it(machine, corrected):
     assert only(released, machine.total("bundle.zip")) == pytest.approx(released)
     machine.run("export", "--settle", "0", "-o", "new.zip")
     assert machine.total("bundle.zip", "new.zip") == corrected
+
+
+def test_an_old_bundle_that_comes_late_brings_no_wrong_call_back(machine, backend, corrected):
+    restore(machine, "miscounted")
+    machine.upload()
+    machine.upload("bundle.zip")
+    assert backend.tokens == corrected["total_tokens"]

@@ -1,9 +1,13 @@
 import errno
 import io
+import itertools
 import os
 import shutil
+import sqlite3
 import stat
 import time
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +16,7 @@ from replay.formats import jsonl
 from replay.sources import files
 from replay.store import refresh
 from tests.support.machine import CASES, ROOT
-from tests.support.sessions import DAY, START, Session, write_many
+from tests.support.sessions import DAY, HOUR, START, Session, write_many
 
 
 def parts(machine):
@@ -122,6 +126,7 @@ CHANGES = {
     "cut before a result": lambda lines: lines[:3],
     "emptied": lambda lines: [],
     "without one reply": lambda lines: lines[:4] + lines[5:],
+    "without usage": lambda lines: [line.replace(b'"usage"', b'"other"') for line in lines],
     "filled with junk": lambda lines: [b"junk"],
 }
 
@@ -183,6 +188,45 @@ def test_a_backup_copied_over_the_store_loses_no_newer_session(machine, tmp_path
     for _ in range(2):
         total = machine.total()
         assert (total["sessions"], total["total_tokens"]) == (13, 48)
+
+
+def test_a_killed_runs_log_is_not_believed_of_a_restored_catalog(machine, tmp_path):
+    catalog, numbers = machine.data / "store/usual/catalog.sqlite", itertools.count(1)
+
+    def read_and_delete(count):
+        for number in itertools.islice(numbers, count):
+            Session(number, START + number * HOUR).prompt(1).write(machine.sessions)
+        machine.total()
+        shutil.rmtree(machine.sessions)
+
+    read_and_delete(30)
+    shutil.copy(catalog, tmp_path / "backup")
+    read_and_delete(80)
+    with closing(sqlite3.connect(catalog)) as reader:  # which keeps the log from being emptied
+        reader.executescript("BEGIN; SELECT * FROM state")
+        read_and_delete(1)
+        log = Path(f"{catalog}-wal").read_bytes()
+    shutil.copy(tmp_path / "backup", catalog)
+    Path(f"{catalog}-wal").write_bytes(log)
+    assert log and [machine.total()["sessions"] for _ in range(2)] == [111, 111]
+
+
+def test_damage_to_what_a_cut_file_left_is_told(machine):
+    path = Session().prompt(1).prompt(10).write(machine.sessions)
+    machine.total()
+    Session().prompt(1).write(machine.sessions)
+    machine.total()
+    for part in parts(machine):
+        part.write_bytes(b"junk")
+    assert f"earlier calls in {path}" in machine.run("report", code=1).stderr
+
+
+def test_a_file_cut_to_its_header_keeps_its_agent(machine):
+    session = Session().user(attribution="user").reply()
+    path = session.write(machine.sessions)
+    machine.total()
+    path.write_bytes(session.lines()[0])
+    assert api.sessions(config=machine.config)["agent"].to_list() == ["omp"]
 
 
 @pytest.mark.parametrize("usual", [False, True])

@@ -8,7 +8,7 @@ import pytest
 from replay import api
 from tests.support.backend import by_id, total
 from tests.support.machine import CASES
-from tests.support.sessions import HOUR, MINUTE, Session
+from tests.support.sessions import DAY, HOUR, MINUTE, START, Session
 
 
 def usage_of(*replies):
@@ -146,6 +146,59 @@ def test_a_resumed_child_is_summed_up_run_by_run(machine, backend, run):
     machine.send()
     assert_billed(backend, 4323)
     assert by_model(machine) == {"large": 3, "small": 4320}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_run_that_is_waited_for_twice_counts_once(machine, backend, run, saved):
+    child, told = run.ask().child(10, saved)
+    for _ in range(2):
+        run.answer(child, completions=[{"runId": "run2", "results": [told]}])
+        for file in run.ask("bg_wait").write():
+            machine.send(file)
+    assert_billed(backend, 25)
+    assert by_model(machine) == {"large": 5, "small": 20}
+
+
+SHAPES = {
+    "no usage of their own": lambda files: {"results": [{"sessionFile": f} for f in files]},
+    "a list of files": lambda files: {"session_files": files},
+    "usage that falls short": lambda files: {
+        "tasks": {f: {"childSessionPath": f, "usage": {"output": 1}} for f in files}
+    },
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("step", [1, -1])
+def test_files_may_be_named_in_any_shape(machine, backend, run, shape, step):
+    run.ask()
+    children, told = zip(
+        *(run.child(n, beside=True, parentSession=None) for n in (10, 100)), strict=True
+    )
+    run.answer(*children, **shape([child["sessionFile"] for child in told]))
+    for file in run.write()[::step]:
+        machine.send(file)
+    assert_billed(backend, 222)
+    assert by_model(machine) == {"large": 2, "small": 220}
+
+
+def test_a_session_that_a_tool_only_looked_at_is_no_child(machine, run):
+    old = Session(9, START - DAY).prompt(50)
+    path = old.write(run.folder)
+    details = {"sessionFile": str(path), "matches": old.replies}
+    run.ask("session_search").parent.result(usage=usage_of(old.replies[0]), details=details)
+    run.write()
+    rows = api.rollup(by="purpose", config=machine.config).select("purpose", "total_tokens")
+    assert dict(rows.rows()) == {"main": 102, "tool": 50}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_replies_that_another_result_quotes_account_for_a_summary(machine, run, saved):
+    child, told = run.ask().child(10, saved)
+    run.answer(child, results=[told])
+    run.ask("status").answer(messages=child.replies)
+    run.write()
+    assert by_model(machine) == {"large": 3, "small": 20}
 
 
 def test_a_child_that_was_never_waited_for_does_not_hide_a_missing_one(machine, run):

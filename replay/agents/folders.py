@@ -25,7 +25,7 @@ class Places(NamedTuple):
 
     #: Files, and folders to search to any depth.
     roots: list[str]
-    #: Folders that a project names. It may name any, so only sessions at their top count.
+    #: Folders that a project names. Only sessions at their top, and of this machine, count.
     flat: tuple[str, ...] = ()
     #: Sessions that omp has noted, each with the folder of its subagents beside it.
     noted: tuple[str, ...] = ()
@@ -109,7 +109,7 @@ def _project_session_dirs(
     for folder in agent_folders(config, "pi"):
         projects.update(k for k, trusted in _object_in(folder / "trust.json").items() if trusted)
     with suppress(OSError):
-        projects.add(os.getcwd())
+        projects.update([os.getcwd()] if config.is_own else [])
     for project in filter(os.path.isabs, projects):
         own = _session_dir(config, os.path.join(project, PI.project_folder))
         for named in [own] if own else relative:
@@ -119,7 +119,7 @@ def _project_session_dirs(
 
 def _session_dir(config: Config, folder: str | Path) -> str | None:
     named = _object_in(os.path.join(folder, "settings.json")).get("sessionDir")
-    return config.expanded(named) if named and isinstance(named, str) else None
+    return config.expanded(named) if isinstance(named, str) and named.isprintable() else None
 
 
 def _object_in(file: str | Path) -> dict[str, Any]:

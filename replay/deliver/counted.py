@@ -1,4 +1,4 @@
-"""Finds the calls whose tokens a destination has been sent already, in other spans.
+"""Finds the spans that a destination has been sent already in another form.
 
 A call can change its session as files turn up. And a subagent's calls and its parent's summary of
 them are the same tokens: whichever goes out first stands for the other.
@@ -9,19 +9,23 @@ import polars as pl
 from replay.model import spans as table
 from replay.model import summaries
 from replay.model.columns import looked_up
+from replay.model.summaries import is_summary, own_pool, pool_among
 
 col = pl.col
 
 
 def with_counted(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.DataFrame:
     """Adds `counted`, and takes out of each summary the calls that went out without it."""
-    calls = delivered.filter(col("fingerprint").is_not_null())
-    if calls.is_empty():
+    if delivered.is_empty():
         return spans.with_columns(counted=False)
-    spans = spans.with_columns(counted=_is_among(spans, calls) | _is_in_a_whole_summary(calls))
-    if spans["sums"].count():
-        spans = _with_summaries_reduced(spans, calls)
-    if calls["sums"].count():
+    calls = delivered.filter(col("fingerprint").is_not_null())
+    counted = (
+        _is_among(spans, calls) | _is_in_a_whole_summary(calls) | _is_withdrawn(spans, delivered)
+    )
+    spans = spans.with_columns(counted=counted)
+    if spans["stands_for"].count():
+        spans = _with_summaries_less_absent_calls(spans, calls)
+    if calls["stands_for"].count():
         spans = _with_summed_up_calls_counted(spans, calls)
     return spans
 
@@ -32,23 +36,32 @@ def _is_among(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.Expr:
     ours = ours.filter(col("fingerprint").is_in(calls["fingerprint"].implode()))
     theirs = calls.join(ours.select("span_id", own="response"), on="span_id", how="left")
     theirs = theirs.select("fingerprint", other=pl.coalesce("response", "own"))
-    same = ours.join(theirs, on="fingerprint").filter(
-        (col("response") == col("other")).fill_null(True)
-    )
+    may_be_one = (col("response") == col("other")).fill_null(True)
+    same = ours.join(theirs, on="fingerprint").filter(may_be_one)
     return pl.int_range(pl.len(), dtype=pl.UInt32).is_in(same["index"].implode())
 
 
 def _is_in_a_whole_summary(calls: pl.DataFrame) -> pl.Expr:
-    """Format 1 noted no tokens, and sent every summary whole."""
-    stamps = calls.filter(col("tokens").is_null())["called"]
-    return col("summary").is_in(stamps.implode()).fill_null(False)
+    """The first rules sent every summary whole."""
+    return col("summed_at").is_in(calls.filter(rules=1)["called"].implode()).fill_null(False)
 
 
-def _with_summaries_reduced(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """By the calls of their pools that were sent, and are not at hand now."""
+def _is_withdrawn(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.Expr:
+    """An old bundle may come after the same session has gone out by newer rules."""
+    if not (spans["rules"] < delivered["rules"].max()).any():
+        return pl.lit(False)
+    newest = delivered.filter(col("rules") == pl.max("rules").over("trace_id"))
+    root_start = col("start").filter(col("covers").is_not_null()).min()
+    reach = newest.group_by("trace_id").agg(pl.max("rules"), root_start, end=pl.max("start"))
+    return table.is_withdrawn(looked_up(spans.select("trace_id"), reach, "trace_id"))
+
+
+def _with_summaries_less_absent_calls(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """Those of their pools that were sent, and are not at hand now."""
     absent = calls.join(spans.select("span_id"), on="span_id", how="anti").unique("span_id")
-    absent = absent.select("start", pool=table.pool, sent=col("tokens").fill_null(0))
-    is_due = col("sums").is_not_null() & ~col("counted")
+    absent = absent.filter(~col("fingerprint").is_in(spans["fingerprint"].implode()))
+    absent = absent.select("start", pool=pool_among(spans), sent=col("tokens").fill_null(0))
+    is_due = is_summary & ~col("counted")
     found = summaries.with_known(spans.filter(is_due), absent, ["sent"])
     left = summaries.less(found, col("known_sent")).with_columns(counted="used_up")
     left = left.with_columns(tokens=table.total_tokens).select(spans.columns)
@@ -60,20 +73,20 @@ def _with_summed_up_calls_counted(spans: pl.DataFrame, calls: pl.DataFrame) -> p
 
     Those are the latest, and replies before the side calls that a sum may leave out.
     """
-    now = spans.filter(col("sums").is_not_null()).select("fingerprint", left="tokens")
-    sent = calls.filter(col("sums").is_not_null()).unique("fingerprint")
+    sent = calls.filter(is_summary).unique("fingerprint")
+    now = spans.filter(is_summary).select("fingerprint", left="tokens").unique("fingerprint")
     surplus = (
-        sent.join(now.unique("fingerprint"), on="fingerprint", how="left")
-        .group_by(of_pool="sums")
+        looked_up(sent, now, "fingerprint")
+        .group_by(pool=own_pool)
         .agg(
             surplus=(col("tokens") - col("left").fill_null(0)).clip(0).sum(), until=pl.max("start")
         )
     )
-    unsent = spans.select("span_id", "start", "tokens", "purpose", "counted", of_pool=table.pool)
+    unsent = spans.select("span_id", "start", "tokens", "purpose", "counted", pool=pool_among(sent))
     covered = (
-        looked_up(unsent.filter(~col("counted"), col("tokens") > 0), surplus, "of_pool")
+        looked_up(unsent.filter(~col("counted"), col("tokens") > 0), surplus, "pool")
         .filter(col("start") <= col("until"))
         .sort(col("purpose").is_null(), "start", "span_id", descending=True)
-        .filter(col("tokens").cum_sum().over("of_pool") <= col("surplus"))
+        .filter(col("tokens").cum_sum().over("pool") <= col("surplus"))
     )
     return spans.with_columns(col("counted") | col("span_id").is_in(covered["span_id"].implode()))

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     import polars as pl
 
 FORMAT = 2
-#: `covers` is set for a root alone, and `again` for a span that was sent before. The last four
-#: are null in entries of format 1.
+#: `covers` is set for a root alone, and `again` for a span that was sent before. Entries of
+#: format 1 lack the second line.
 COLUMNS = (
     *("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again"),
-    *("tokens", "response", "pool", "sums"),
+    *("rules", "tokens", "response", "pool", "stands_for"),
 )
 _FROM_FORMAT_1 = f"""
     CREATE TABLE IF NOT EXISTS pools (pool TEXT, id INTEGER, PRIMARY KEY (pool, id)) WITHOUT ROWID;
@@ -219,7 +219,8 @@ class Ledger:
     def spans_of(self, request: int) -> "pl.DataFrame":
         import polars as pl
 
-        from replay.model.columns import TEXT, WHOLE, filled_out, typed
+        from replay.model.columns import WHOLE, filled_out
+        from replay.model.spans import IDENTITY_SCHEMA
 
         found = self._query("SELECT checksum, spans FROM blobs WHERE id = ?", request)
         if (
@@ -228,8 +229,13 @@ class Ledger:
             or zlib.crc32(found[0][1]) != found[0][0]
         ):
             raise damaged(self.file)
-        later = typed(WHOLE, "tokens response") | typed(TEXT, "pool sums")
-        return filled_out(pl.read_ipc(found[0][1]), later)
+        spans = pl.read_ipc(found[0][1])
+        if "rules" not in spans.columns:
+            spans = filled_out(
+                spans.with_columns(rules=pl.lit(1, WHOLE), tokens=pl.lit(None, WHOLE)),
+                IDENTITY_SCHEMA,
+            )
+        return spans[list(COLUMNS)]
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
         """Each entry that may be of the same trace, call or pool, with `request` and `state`."""
@@ -329,7 +335,7 @@ class _Row(NamedTuple):
 
 def _pools(spans: "pl.DataFrame") -> list[str]:
     """The pools of subagents' calls that these spans are in, or sum up."""
-    named = (spans[name] for name in ("pool", "sums"))
+    named = spans["pool"], spans["stands_for"].drop_nulls().explode()
     return list(
         {pool for column in named if column.count() for pool in column.drop_nulls().unique()}
     )

@@ -115,20 +115,21 @@ def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
 
 
 def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
-    """Summaries that the backend has with more tokens than ours, entered as format 1 would."""
-    covered = spans.filter(col("summary").is_not_null()).unique("summary")
+    """Summaries that the backend has with more tokens than ours, entered as sent whole."""
+    covered = spans.filter(col("summed_at").is_not_null()).unique("summed_at")
     ours = spans.select("span_id", left="tokens")
     larger = stored.join(ours, on="span_id", how="left").filter(
         col("tokens") > col("left").fill_null(0)
     )
     return (
-        covered.select(*COLUMNS, "summary")
+        covered.select(*COLUMNS, "summed_at")
         .drop("trace_id", "span_id", "start")
-        .join(larger.drop("tokens"), left_on="summary", right_on="start")
+        .join(larger.drop("tokens"), left_on="summed_at", right_on="start")
         .with_columns(
-            pl.when(False).then(col("tokens", "response", "pool", "sums")),
-            start="summary",
-            called="summary",
+            pl.when(False).then(col("response", "pool", "stands_for")),
+            rules=pl.lit(1, pl.Int64),
+            start="summed_at",
+            called="summed_at",
             fingerprint=pl.lit(0, pl.UInt64),
         )
     )

@@ -167,7 +167,10 @@ _well_formed = pl.all_horizontal(
     _hex("linked_trace_id", 32).fill_null(True),
     _hex("linked_span_id", 16).fill_null(True),
     _hex("pool", 32).fill_null(True),
-    _hex("sums", 32).fill_null(True),
+    pl.col("stands_for")
+    .list.join(" ", ignore_nulls=False)
+    .str.contains("^[0-9a-f ]+$")
+    .fill_null(pl.col("stands_for").is_null()),
     pl.col("kind").is_in(table.KINDS),
     pl.col("agent").is_in(list(AGENTS)),
     pl.col("session_id").is_not_null(),

@@ -30,22 +30,23 @@ _FORMAT_1: Columns = {
     **typed(TEXT, "input output error intent session_name workdir"),
 }
 _FORMAT_2: Columns = {
-    **typed(WHOLE, "rules tie response summary known_tokens"),
+    **typed(WHOLE, "rules tie response summed_at known_tokens"),
     "fingerprint": pl.UInt64(),
-    **typed(TEXT, "pool sums"),
+    "pool": TEXT,
+    "stands_for": pl.List(TEXT),
 }
 COLUMNS = _FORMAT_1 | _FORMAT_2
 
 
 def misfits(schema: pl.Schema) -> list[str]:
     """Columns that are needed and missing, or of another type. Unknown ones do not matter."""
-    wrong = [name for name in schema if schema[name] != COLUMNS.get(name, schema[name])]
+    wrong = [n for n in COLUMNS if schema.get(n, pl.Null) not in (COLUMNS[n], pl.Null)]
     return [*(name for name in REQUIRED if name not in schema), *wrong]
 
 
 def conformed(spans: pl.DataFrame) -> pl.DataFrame:
     """Exactly the columns of the newest format. A call in format 1 is known by its own counts."""
-    spans = filled_out(spans, COLUMNS).select(*COLUMNS)
+    spans = filled_out(spans, COLUMNS).select(*COLUMNS).cast(pl.Schema(COLUMNS))
     # A side call's start may be unknown to one source, but its end is its entry's time in all.
     stamp = pl.when(pl.col("purpose").is_null()).then("start").otherwise("end")
     return spans.with_columns(

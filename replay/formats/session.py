@@ -51,7 +51,8 @@ class Usage(Shape):
     total_tokens: Count | None = None
     reasoning_tokens: Count | None = None
     orchestration: Orchestration | None = None
-    cost: Cost | None = None
+    #: Some extensions state the total alone.
+    cost: Cost | Amount | None = None
 
 
 class ProviderUsage(Shape):

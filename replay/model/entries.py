@@ -65,10 +65,8 @@ SCHEMAS: dict[str, Columns] = {
     "nested_calls": _TOOL_CALL | typed(TEXT, "status text") | {"duration": REAL},
     "children": _LINE | typed(TEXT, "name run agent") | {"is_file": FLAG},
     # The `origin` is a `call`, a `summary` of subagents, one `child`'s part of that, or a `quote`
-    # of a child's whole reply. `child` numbers the children of one result.
-    "charges": _CALL
-    | typed(TEXT, "origin purpose child_file")
-    | typed(WHOLE, "child quoted_stamp"),
+    # of a child's whole reply.
+    "charges": _CALL | typed(TEXT, "origin purpose child_file run") | {"quoted_stamp": WHOLE},
     "notes": _LINE
     | typed(TEXT, "provider model target_id method")
     | typed(FLAG, "at_work by_extension"),

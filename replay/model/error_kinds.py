@@ -1,6 +1,13 @@
 """The kinds of provider error. Its text is classed by these, so that it need not be kept."""
 
 MAX_ERROR_TEXT = 2000
+
+
+def _status(codes: str) -> str:
+    """Not inside a name or a path, such as `messages.402.content`."""
+    return rf"(^|[^\w.])({codes})([^\w.]|\.( |$)|$)"
+
+
 #: The first match wins, in any letter case. Both Polars and the recorder's JavaScript run these.
 ERROR_KINDS = (
     ("aborted", r"^this operation was aborted\.?$"),
@@ -13,7 +20,8 @@ ERROR_KINDS = (
     ("rate_limit", r"per.?(min|second)|\b[tr]pm\b|e\.g\. check quota"),
     (
         "quota",
-        r"\b402\b|quota|usage.?limit|billing|payment|\bcredits?\b|(\b|_)balance\b|insufficient.?funds"
+        _status("402") + r"|quota|(usage|key).?limit|billing|payment.?required|\btop.?up\b|余额"
+        r"|(\b|_)(credits?|balance)(\b|error)|insufficient.?funds"
         r"|extra usage|spend(ing)?.?(limit|cap)|budget.?(has been )?exceeded|exceeded.?budget"
         r"|(daily|weekly|monthly|hour|plan|session).{0,20}limit|per.?day"
         r"|(hit|reached) your ((free|token|message) )?limit"
@@ -25,20 +33,21 @@ ERROR_KINDS = (
         r"|prohibited.?content|recitation|refusal|inappropriate|reason:? sensitive"
         r"|sensitive (content|words)",
     ),
-    ("rate_limit", r"\b429\b|rate.?limit|too many requests|resource.?exhausted"),
-    ("overload", r"\b(503|529)\b|overload|unavailable|capacity"),
+    ("rate_limit", _status("429") + r"|rate.?limit|too many requests|resource.?exhausted"),
+    ("overload", _status("503|529") + r"|overload|unavailable|capacity"),
     (
         "auth",
-        r"\b40[13]\b|unauthori[sz]ed|authenticat|forbidden|api.?key|permission.?(denied|error)",
+        _status("40[13]")
+        + r"|unauthori[sz]ed|authenticat|forbidden|api.?key|permission.?(denied|error)",
     ),
     (
         "network",
-        r"\b(408|502|504)\b|network|connection|socket|timed? ?out|fetch failed|terminated"
+        _status("408|502|504") + r"|network|connection|socket|timed? ?out|fetch failed|terminated"
         r"|econn|enotfound|eai_again|stream ended",
     ),
     (
         "invalid_request",
-        r"\b(400|404|422)\b|invalid.?(request|argument|param)|bad.?request|not.?found"
+        _status("400|404|422") + r"|invalid.?(request|argument|param)|bad.?request|not.?found"
         r"|unsupported|not supported|does not exist|validation.?(error|exception)",
     ),
 )

@@ -25,7 +25,9 @@ EVENT: Columns = {
 #: One copy's header.
 SESSION: Columns = {
     **EVENT,
-    **typed(TEXT, "session_id key trace_id agent cwd"),
+    **typed(TEXT, "session_id key trace_id cwd"),
+    # Null if no entry tells.
+    "agent": TEXT,
     "recorded": FLAG,
     # The key that other files use when they refer to this one by its path.
     "place": TEXT,
@@ -76,15 +78,17 @@ STEP: Columns = {
 SIDE_CALL: Columns = {
     **_CALL,
     "purpose": TEXT,
-    # It may repeat the calls of subagents: of those in `child_file`, if that is named.
-    "sums_up": FLAG,
-    "child_file": TEXT,
-    # Numbers the later parts of a summary that is divided among children.
-    "share": WHOLE,
+    # It may repeat the calls of subagents.
+    "is_summary": FLAG,
     # A subagent's whole reply, found in a result's details.
     "quoted": FLAG,
-    # The stamp of the summary that it is, or is part of.
-    "summary": WHOLE,
+    # The file whose share, or whose reply, it is; else all that a summary's result names.
+    "child_file": TEXT,
+    "named_files": pl.List(TEXT),
+    # Numbers the later shares of a summary that is divided among children.
+    "share": WHOLE,
+    # A summary's stamp. Rebuilding gives it to the calls that it covers too.
+    "summed_at": WHOLE,
 }
 #: A call and its result. The stamp, occurrence and written time are its reply's.
 TOOL: Columns = {

@@ -5,7 +5,7 @@ import re
 
 UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 #: A usage entry may repeat a session that it does not name, if that ran this shortly before it.
-LOOKALIKE_MS = 15 * 60_000
+JUST_BEFORE_MS = 15 * 60_000
 
 
 def session_key(session_id: str, cwd: str | None) -> str:

@@ -6,6 +6,7 @@ from zlib import crc32
 import polars as pl
 
 from replay.model import spans
+from replay.model.identity import trace_id
 from replay.model.tokens import TOKENS
 
 TIE_BASE = 2**20
@@ -46,6 +47,16 @@ def fingerprint(stamp: pl.Expr) -> pl.Expr:
     """Names a call with tokens, whichever session holds it."""
     names = _number(pl.col("provider")), _number(pl.col("model"))
     return pl.when(spans.total_tokens > 0).then(_mix(stamp, *names, *map(pl.col, TOKENS)))
+
+
+def run_fingerprint(run: pl.Expr) -> pl.Expr:
+    """Names the sum of a subagent's run, whenever it is reported."""
+    return _mix(_number(run), *map(pl.col, TOKENS))
+
+
+def pool_named(text: pl.Expr) -> pl.Expr:
+    """For a file that has a session's UUID in its name, this is that session's trace id."""
+    return text.map_elements(trace_id, pl.String)
 
 
 def numbered(fingerprint: pl.Expr, number: pl.Expr) -> pl.Expr:

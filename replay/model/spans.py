@@ -49,11 +49,12 @@ IDENTITY_SCHEMA = pl.Schema(
         "tie": WHOLE,
         "fingerprint": pl.UInt64(),
         "response": WHOLE,
-        # The pool of subagents' calls that it is in, and the stamp of the summary that covers it.
+        # The pool of subagents' calls that it is in, if that is not named by its trace id, and the
+        # stamp of the summary that covers it.
         "pool": TEXT,
-        "summary": WHOLE,
-        # Of a summary: the pool that it stands for, and how much of that has been taken out of it.
-        "sums": TEXT,
+        "summed_at": WHOLE,
+        # Of a summary: the names of its pool, and how much of that has been taken out of it.
+        "stands_for": pl.List(TEXT),
         "known_tokens": WHOLE,
     }
 )
@@ -66,8 +67,6 @@ is_root = pl.col("kind") == "session"
 is_chat = pl.col("kind") == "chat"
 total_tokens = pl.sum_horizontal(TOKENS)
 input_tokens = pl.sum_horizontal(TOKENS[:3])
-#: A session that is nobody's child yet may be named by a summary, by the id in its file's name.
-pool = pl.coalesce("pool", "trace_id")
 #: A program that embeds Pi stores its delivery notes as replies of these. They made no request.
 is_delivery_note = pl.col("model").is_in(["delivery-mirror", "gateway-injected"]).fill_null(False)
 #: How many spans a root's totals cover.
@@ -78,6 +77,20 @@ picodollars = (pl.col("cost") * 1e12).round()
 
 def agent_is(trait: Callable[[Agent], bool]) -> pl.Expr:
     return pl.col("agent").is_in([agent.name for agent in AGENTS.values() if trait(agent)])
+
+
+def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
+    """Made by older rules, and of a kind that newer ones no longer make of the same session.
+
+    `newer` has, for each span, the `rules`, `start` and `end` of its trace's newest version. Other
+    spans that only the older version has stay, since its maker may have had more of the session.
+    """
+    start = pl.col("start")
+    imported = start < newer["start"]
+    delivery_note = is_delivery_note & (pl.col("kind") != "prompt")
+    summary = pl.col("purpose").is_in(["tool", "subagent"]) & (start <= newer["end"])
+    outdated = pl.col("rules") < newer["rules"]
+    return (outdated & (imported | delivery_note | summary)).fill_null(False)
 
 
 def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFrame]:

@@ -10,6 +10,13 @@ from replay.normalize.steps import steps_of
 from replay.normalize.timeline import on_timeline
 from replay.normalize.tools import tools_of
 
+#: A branch from among the imported entries lacks omp's mark, and has only their ids to show it.
+_shows_an_import = (
+    (pl.col("type") == "foreign_session_import")
+    | pl.col("id").str.starts_with("claude-")
+    | pl.col("id").str.starts_with("codex-")
+)
+
 
 def normalize(entries: Entries) -> pl.DataFrame:
     """A column with no value is left out, and half are: few fields are in every source."""
@@ -22,7 +29,7 @@ def normalize(entries: Entries) -> pl.DataFrame:
         "SideCall": side_calls_of(entries),
         "Unmetered": unmetered_of(entries),
     }
-    if (imports := entries.lines.filter(type="foreign_session_import")).height:
+    if (imports := entries.lines.filter(_shows_an_import)).height:
         for kind in ("Step", "SideCall", "Unmetered"):
             rows[kind] = _with_imported_void(rows[kind], imports)
     return pl.concat(
@@ -35,7 +42,7 @@ def _with_imported_void(rows: pl.DataFrame, imports: pl.DataFrame) -> pl.DataFra
     marks = imports.group_by("copy").agg(mark=pl.max("line"))
     rows = looked_up(filled_out(rows, events.EVENT), marks, "copy")
     return rows.with_columns(
-        void=pl.when(pl.col("line") < pl.col("mark")).then(True).otherwise("void")
+        void=pl.when(pl.col("line") <= pl.col("mark")).then(True).otherwise("void")
     )
 
 

@@ -3,10 +3,10 @@
 import polars as pl
 
 from replay.model import ids
-from replay.model.columns import REAL, WHOLE, earlier_alike, filled_out, looked_up
+from replay.model.columns import TEXT, WHOLE, earlier_alike, filled_out, looked_up
 from replay.model.entries import Entries
 from replay.model.spans import total_tokens
-from replay.model.summaries import AMOUNTS, repriced
+from replay.model.summaries import repriced
 from replay.model.tokens import TOKENS
 from replay.normalize.recorded import summary_starts
 from replay.normalize.usage import with_model, with_usage
@@ -20,96 +20,74 @@ def side_calls_of(entries: Entries) -> pl.DataFrame:
     """A tool's usage has its message's stamp, as a recording cannot know the entry's time."""
     if entries.charges.is_empty():
         return entries.charges
-    charges = entries.charges.sort("line", maintain_order=True).with_columns(
-        reported="stamp", stamp=pl.coalesce("quoted_stamp", "stamp"), is_reply=True
-    )
-    children = with_usage(charges.filter(origin="child"))
+    charges = entries.charges.sort("line", maintain_order=True)
+    charges = charges.with_columns(stamp=pl.coalesce("quoted_stamp", "stamp"), is_reply=True)
     calls = with_usage(with_model(charges.filter(col("origin") != "child"), entries))
-    calls = ids.with_call_ids(filled_out(calls, {"fingerprint": pl.UInt64(), "tie": WHOLE}))
-    quotes = calls.filter(total_tokens > 0, origin="quote")
     own = looked_up(calls.filter(col("origin") != "quote"), summary_starts(entries.signals), "line")
-    summed_up = col("line").is_in(own.filter(origin="summary")["line"].implode())
-    calls = pl.concat([own, _each_once(quotes).with_columns(quoted=True)], how="diagonal")
-    calls = calls.with_columns(
-        occurrence=earlier_alike(calls, "copy", "stamp", "purpose"),
-        summary=pl.when(summed_up).then("reported"),
-        ended=col("stamp") + col("duration").round().cast(pl.Int64),
-    )
+    calls = pl.concat([own, _quotes(calls.filter(origin="quote"))], how="diagonal")
+    calls = calls.with_columns(occurrence=earlier_alike(calls, "copy", "stamp", "purpose"))
     is_summary = col("origin") == "summary"
-    shares = _less_quotes(_divided(calls.filter(is_summary), children), quotes, children)
-    return pl.concat([calls.filter(~is_summary), shares], how="diagonal_relaxed")
+    if not calls.select(is_summary.any()).item():
+        return calls
+    children = with_usage(charges.filter(origin="child"))
+    summaries = _divided(_with_named_files(calls.filter(is_summary), entries.children), children)
+    return pl.concat([calls.filter(~is_summary), summaries], how="diagonal_relaxed")
 
 
-def _each_once(quotes: pl.DataFrame) -> pl.DataFrame:
+def _quotes(quotes: pl.DataFrame) -> pl.DataFrame:
     """A later result may quote a reply again. Within one result, look-alikes are distinct."""
-    reply = ("copy", "stamp", "provider", "model", "response_id", *TOKENS)
+    reply = ("copy", "quoted_stamp", "provider", "model", "response_id", *TOKENS)
     numbered = quotes.with_columns(nth=earlier_alike(quotes, "line", *reply))
-    return numbered.filter(pl.struct("nth", *reply).is_first_distinct()).drop("nth")
+    return numbered.filter(
+        total_tokens > 0, pl.struct("nth", *reply).is_first_distinct()
+    ).with_columns(quoted=True, ended=col("stamp") + col("duration").round().cast(pl.Int64))
 
 
-def _with_share(children: pl.DataFrame) -> pl.DataFrame:
-    """Children of one result have one share if nothing tells them apart."""
-    first_alike = col("child").min().over("line", "child_file", "provider", "model")
-    return children.with_columns(share=first_alike).with_columns(
-        (col("share").rank("dense").over("line") - 1).cast(pl.Int64)
+def _with_named_files(summaries: pl.DataFrame, names: pl.DataFrame) -> pl.DataFrame:
+    files = names.filter("is_file").group_by("line").agg(named_files=col("name").unique().sort())
+    return looked_up(summaries, files, "line").with_columns(is_summary=True, summed_at="stamp")
+
+
+def _shares(children: pl.DataFrame) -> pl.DataFrame:
+    """The children of a result, numbered. Those that nothing tells apart have one share."""
+    alike = ("child_file", "run", "provider", "model")
+    shares = children.with_columns(pl.when(col("child_file").is_not_null()).then("run"))
+    shares = shares.group_by("line", *alike, maintain_order=True).agg(pl.sum(*TOKENS, "cost"))
+    weight = pl.when(col("cost").sum().over("line") > 0).then("cost").otherwise(total_tokens)
+    return shares.select(
+        "line",
+        col(*alike, *TOKENS).name.prefix("its_"),
+        share=pl.int_range(pl.len()).over("line"),
+        fraction=weight / weight.sum().over("line"),
     )
 
 
 def _divided(summaries: pl.DataFrame, children: pl.DataFrame) -> pl.DataFrame:
-    """A share for each child's file and model, where the children's own sums make up the whole."""
-    named = ("child_file", "provider", "model")
-    parts = _with_share(children).group_by("line", "share").agg(pl.first(*named), pl.sum(*AMOUNTS))
-    parts = parts.rename({name: f"its_{name}" for name in (*named, *AMOUNTS)})
-    its_tokens = pl.sum_horizontal(f"its_{kind}" for kind in TOKENS)
+    """A row for each child's share, where the children's own sums make up the whole."""
     adds_up = pl.all_horizontal(col(f"its_{k}").sum().over("line") == col(k) for k in TOKENS)
-    is_alone = pl.len().over("line") == 1
-    weight = pl.when(col("its_cost").sum().over("line") > 0).then("its_cost").otherwise(its_tokens)
-    fraction = (weight / weight.sum().over("line")).fill_nan(0)
-    shares = (
-        summaries.join(parts, on="line", how="left", maintain_order="left")
-        .with_columns(col("share").fill_null(0), fraction=fraction.cast(REAL))
-        .with_columns(
-            divides=~is_alone & adds_up & (total_tokens > 0),
-            # Pooled usage may be other children's too.
-            is_its=adds_up | (is_alone & (its_tokens == 0)),
-            of_one_model=col("its_model").n_unique().over("line") == 1,
-        )
-        .filter(col("divides") | (col("share") == 0))
-    )
-    has_model = (col("divides") | col("of_one_model")) & col("its_model").is_not_null()
-    return shares.with_columns(
-        *(pl.when("divides").then(f"its_{k}").otherwise(k).alias(k) for k in TOKENS),
+    summaries = ids.with_call_ids(filled_out(summaries, {"fingerprint": pl.UInt64(), "tie": WHOLE}))
+    rows = summaries.join(_shares(children), on="line", how="left", maintain_order="left")
+    rows = rows.with_columns(
+        divides=adds_up & (total_tokens > 0),
+        one_model=col("its_model").n_unique().over("line") == 1,
+    ).filter(col("divides") | (col("share").fill_null(0) == 0))
+    has_model = (col("divides") | col("one_model")) & col("its_model").is_not_null()
+    rows = rows.with_columns(
+        *(pl.when("divides").then(f"its_{kind}").otherwise(kind).alias(kind) for kind in TOKENS),
         *repriced(pl.when("divides").then(col("cost") * col("fraction")).otherwise("cost")),
         provider=pl.when(has_model).then("its_provider").otherwise("provider"),
         model=pl.when(has_model).then("its_model").otherwise("model"),
-        child_file=pl.when("is_its").then("its_child_file"),
-        fingerprint=ids.numbered(col("fingerprint"), col("share")),
+        child_file=pl.when("divides").then("its_child_file"),
+    )
+    # Each wait for a finished run reports its usage again.
+    of_run = ids.run_fingerprint(pl.concat_str("child_file", col("its_run").fill_null("")))
+    has_file = col("child_file").is_not_null()
+    return rows.with_columns(
+        fingerprint=pl.when(has_file)
+        .then(of_run)
+        .otherwise(ids.numbered(col("fingerprint"), col("share"))),
+        named_files=pl.when(~col("divides")).then("named_files").cast(pl.List(TEXT)),
         share=col("share").replace(0, None),
-        sums_up=True,
-    )
-
-
-def _less_quotes(
-    shares: pl.DataFrame, quotes: pl.DataFrame, children: pl.DataFrame
-) -> pl.DataFrame:
-    """Replies that a result quotes whole are calls of their own, so its sum leaves them out."""
-    if quotes.is_empty():
-        return shares
-    divided = shares.filter("divides")["line"].implode()
-    owners = (
-        _with_share(children).filter(col("line").is_in(divided)).select("line", "child", "share")
-    )
-    quoted = (
-        looked_up(quotes, owners, ["line", "child"])
-        .group_by("line", nth=col("share").fill_null(0))
-        .agg(col(AMOUNTS).sum().name.prefix("quoted_"), all_quoted=total_tokens.sum())
-    )
-    shares = looked_up(shares.with_columns(nth=col("share").fill_null(0)), quoted, ["line", "nth"])
-    rest = {name: (col(name) - col(f"quoted_{name}").fill_null(0)).clip(0) for name in AMOUNTS}
-    return shares.with_columns(
-        *(rest[kind] for kind in TOKENS),
-        *repriced(rest["cost"]),
-        void=pl.when(col("all_quoted") >= total_tokens).then(True),
     )
 
 

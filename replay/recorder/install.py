@@ -81,6 +81,8 @@ def failure_notes(config: Config) -> list[Path]:
 
 
 def install(config: Config, slot: Slot) -> None:
+    from replay.sources import details
+
     _require_ours(slot)
     settings = {
         "agent": slot.agent,
@@ -88,6 +90,12 @@ def install(config: Config, slot: Slot) -> None:
         "home": str(config.home),
         "failureNotes": [str(note) for note in failure_notes(config)],
         "errorKinds": ERROR_KINDS,
+        "details": {
+            "agentKey": details.AGENT_KEY,
+            "fileKey": details.FILE_KEY,
+            "maxDepth": details.MAX_DEPTH,
+            "plainTools": sorted(details.PLAIN_TOOLS),
+        },
         "intentArguments": {name: agent.intent_argument for name, agent in AGENTS.items()},
     }
     literal = json.dumps(json.dumps(settings))

@@ -14,6 +14,8 @@ interface Settings {
   /** Where a failure is noted: the first place that can be written. */
   failureNotes: string[];
   errorKinds: [kind: string, pattern: string][];
+  /** How subagents are found in a result's details. */
+  details: { agentKey: string; fileKey: string; maxDepth: number; plainTools: string[] };
   intentArguments: Record<string, string | null>;
 }
 // The agents' own objects. Their shapes change between versions, so every field may be missing.
@@ -27,7 +29,8 @@ interface Api {
 const SETTINGS: Settings = JSON.parse("{}");
 const FORMAT = 2;
 const MAX_TEXT = 65_536;
-const MAX_DETAILS_DEPTH = 12;
+const AGENT_KEY = new RegExp(SETTINGS.details.agentKey, "i");
+const FILE_KEY = new RegExp(SETTINGS.details.fileKey, "i");
 const NAME = /^[\w./:@+-]{1,200}$/;
 const STARTS = ["session_start", "session_switch", "session_branch"];
 // Usage entries fire no event of their own, so they are looked for at these.
@@ -279,11 +282,11 @@ function usageEntries(ctx: Loose): Loose[] {
 
 /** What a tool's result says of subagents, or of a call of its own. */
 function details({ toolName, details: stated, usage: summary }: Loose): Loose | undefined {
-  if (!stated) return undefined;
+  if (!stated || (!summary && SETTINGS.details.plainTools.includes(toolName))) return undefined;
   if (toolName === "generate_image") return { ...names(stated, "provider model"), usage: providerUsage(stated.usage) };
-  if (toolName !== "task" || summary) return subagents(stated, MAX_DETAILS_DEPTH) ?? (summary && {});
+  if (toolName !== "task" || summary) return subagents(stated, SETTINGS.details.maxDepth) ?? (summary && {});
   const tasks = [stated.results, stated.progress].flat().filter(Boolean);
-  return { results: [...tasks.map((task) => pick(task, "id")), subagents(stated, MAX_DETAILS_DEPTH) ?? {}] };
+  return { results: [...tasks.map((task) => pick(task, "id")), subagents(stated, SETTINGS.details.maxDepth) ?? {}] };
 }
 
 /** Only the nodes that lead to an agent or a whole reply. Keys may be content, so all become `results`. */
@@ -297,12 +300,12 @@ function subagents(node: Loose, depth: number): Loose | undefined {
     const found = value && typeof value === "object" && !ArrayBuffer.isView(value) && subagents(value, depth - 1);
     if (found) results.push(found);
   }
-  const named = [node.agent, node.agentId, node.agentName, node.subagentType, node.sessionFile];
-  if (!named.some((value) => value && typeof value === "string")) {
+  const under = (key: RegExp) => Object.keys(node).filter((name) => key.test(name)).map((name) => node[name]);
+  const files = under(FILE_KEY).flat().filter((path) => typeof path === "string" && path.endsWith(".jsonl"));
+  if (!files.length && !under(AGENT_KEY).some(Boolean)) {
     return results.length || typeof node.runId === "string" ? { ...names(node, "runId"), results } : undefined;
   }
-  const file = /\.jsonl$/.test(node.sessionFile) ? pick(node, "sessionFile") : undefined;
-  return { agent: "subagent", ...names(node, "agent agentId runId model"), ...file, usage: usage(node.usage), results };
+  return { agent: true, ...names(node, "agent agentId sessionId runId model"), sessionFiles: files, usage: usage(node.usage), results };
 }
 
 function errorKind(message: Loose): string {

@@ -13,7 +13,7 @@ from replay.config import Config
 from replay.errors import ReplayError, cause
 from replay.runtime import disk
 from replay.runtime.watcher import Watcher
-from replay.sources.discovery import JOURNAL_SUFFIX
+from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
 
 #: An agent still reports events for a moment after its shutdown event.
 GRACE_SECONDS = 3
@@ -52,7 +52,7 @@ def seal(config: Config, journal: Path) -> list[int]:
     """Late events join the file that is already there. Returns the numbers of torn lines."""
     from replay.formats import recording as raw_events
 
-    sealed, torn = journal.with_suffix(".parquet"), list[int]()
+    sealed, torn = Path(sealed_name(str(journal))), list[int]()
     with disk.locked(journal.parent / ".seal.lock", LOCK_SECONDS, "the recordings"):
         while journal.exists():
             with journal.open("rb") as file:

@@ -1,14 +1,16 @@
 """Usage that is stated anywhere but on a reply, brought into the agents' usual shape."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from replay.formats.jsonl import Parser
 from replay.formats.session import Entry, ImageDetails, Message, ProviderUsage, Usage
 from replay.sources.details import Details
 
-#: Tools that report their subagents' usage, also where no `details` say so. The last three are
-#: tintinweb's, and format 1 recordings kept no details of the first two, which are pi-subagents'.
-DELEGATING_TOOLS = ("subagent", "bg_wait", "Agent", "get_subagent_result", "steer_subagent")
+#: tintinweb's extension hangs its subagents' usage on these, and says so in no `details`.
+POOLING_TOOLS = ("get_subagent_result", "steer_subagent", "SubagentWorkflow")
+#: These say so, but format 1 recordings kept no `details` of them.
+DELEGATING_TOOLS = ("subagent", "bg_wait", "Agent")
 _IMAGE = Parser(ImageDetails)
 
 
@@ -24,8 +26,8 @@ def charge_of_entry(entry: Entry) -> Charge | None:
     cells = {"provider": entry.provider, "model": entry.model, "api": entry.api}
     cells |= {"stop_reason": entry.stop_reason, "purpose": purpose}
     usage = entry.usage or _server_compaction(entry)
-    sums_up = entry.type == "usage" and entry.kind == "subagent"
-    return Charge(usage, cells | {"origin": "summary" if sums_up else "call"}) if usage else None
+    is_summary = entry.type == "usage" and entry.kind == "subagent"
+    return Charge(usage, cells | {"origin": "summary" if is_summary else "call"}) if usage else None
 
 
 def _server_compaction(entry: Entry) -> Usage | None:
@@ -38,22 +40,21 @@ def _server_compaction(entry: Entry) -> Usage | None:
     return Usage(input=call.used_tokens) if call.used_tokens else None
 
 
-def charges_of_result(result: Message, details: Details | None) -> list[Charge]:
-    charges = []
+def charges_of_result(result: Message, details: Details) -> Iterator[Charge]:
     if result.usage:
-        bare = not result.details or bytes(result.details) == b"null"
-        sums_up = bool(details and (details.names_an_agent or details.replies))
-        sums_up |= bare and result.tool_name in DELEGATING_TOOLS
-        origin = "summary" if sums_up else "call"
-        charges.append(Charge(result.usage, {"origin": origin, "purpose": "tool"}))
+        origin = "summary" if _sums_up(result, details) else "call"
+        yield Charge(result.usage, {"origin": origin, "purpose": "tool"})
+        for file, provider, model, usage, run in details.children():
+            cells = {"child_file": file, "provider": provider, "model": model, "run": run}
+            yield Charge(usage or Usage(), cells | {"origin": "child"})
     elif result.tool_name == "generate_image":
-        charges += _charges_of_image(_IMAGE.one(result.details) or ImageDetails())
-    if not details:
-        return charges
-    for number, child in details.children():
-        cells = {"child_file": child.file, "provider": child.provider, "model": child.model}
-        charges.append(Charge(child.usage or Usage(), cells | {"origin": "child", "child": number}))
-    return charges + [_quoted(child, reply) for child, reply in details.replies]
+        yield from _charges_of_image(_IMAGE.one(result.details) or ImageDetails())
+    yield from (_quoted(file, reply) for file, reply in details.replies)
+
+
+def _sums_up(result: Message, details: Details) -> bool:
+    by_name = POOLING_TOOLS if result.details else POOLING_TOOLS + DELEGATING_TOOLS
+    return details.names_an_agent or bool(details.replies) or result.tool_name in by_name
 
 
 def _charges_of_image(image: ImageDetails) -> list[Charge]:
@@ -61,11 +62,11 @@ def _charges_of_image(image: ImageDetails) -> list[Charge]:
     return [Charge(_from_provider(image.usage), cells)] if image.usage else []
 
 
-def _quoted(child: int | None, reply: Message) -> Charge:
+def _quoted(file: str | None, reply: Message) -> Charge:
     fields = ("provider", "model", "api", "stop_reason", "response_id")
     cells = {name: getattr(reply, name) for name in fields}
     cells |= {"quoted_stamp": reply.timestamp, "duration": reply.duration_ms or reply.duration}
-    cells |= {"origin": "quote", "child": child, "purpose": "subagent"}
+    cells |= {"origin": "quote", "child_file": file, "purpose": "subagent"}
     return Charge(reply.usage or Usage(), cells)
 
 

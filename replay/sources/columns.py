@@ -34,7 +34,7 @@ Keep = Callable[[str], str] | None
 #: Python's objects take many times the room of a frame's cells.
 MAX_LOOSE_ROWS = 50_000
 
-_NO_USAGE, _NO_COST = Usage(), Cost()
+_NO_USAGE = Usage(cost=Cost())
 _MARKER, _TASK = Parser(Marker), Parser(TaskDetails)
 _ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -202,13 +202,13 @@ class Puller:
 
     def _add_delegation(self, line: int, result: Message) -> None:
         """The subagents that a result tells of, and the usage that it states."""
-        details = Details.of(result)
-        names = list(details.names) if details else []
+        details = Details(result.details)
+        names = details.names
         if result.tool_name == "task" and (task := _TASK.one(result.details)):
             names += [Name(child.id) for child in task.results + task.progress if child.id]
         for name in names:
             self.tables["children"].add_row(line=line, **name._asdict())
-        if details and (details.names_an_agent or details.replies):
+        if details.names_an_agent or details.replies:
             self.tables["children"].add_row(line=line)
         for charge in charges_of_result(result, details):
             self._add_charge(line, charge)
@@ -283,7 +283,7 @@ def _text_of(message: Message) -> str:
 
 
 def _usage_columns(usages: list[Usage]) -> dict[str, Any]:
-    costs = [usage.cost or _NO_COST for usage in usages]
+    costs = [u.cost if isinstance(u.cost, Cost) else Cost(total=u.cost) for u in usages]
     beside = [usage.orchestration for usage in usages]
     return {
         "uncached_input_tokens": [usage.input for usage in usages],

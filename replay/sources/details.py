@@ -13,17 +13,17 @@ from replay.sources.headers import file_key
 MAX_DEPTH = 12
 #: Their details are most of all there are, and never tell of subagents.
 PLAIN_TOOLS = frozenset(("read", "bash", "edit", "write", "grep", "find", "glob", "ls"))
-#: Details with none of these need not be decoded.
-_TELLTALES = (b'"agent', b'"subagentType"', b'"assistant"', b'"runId"', b'"sessionFile"')
-_NAMES_AN_AGENT = ("agent", "agentId", "agentName", "subagentType", "sessionFile")
+#: Keys, in any letter case, that name an agent and a session's file. The recorder gets them too.
+AGENT_KEY = r"^(sub_?)?agent(s|_?id|_?name|_?type)?$"
+FILE_KEY = r"^(child_?)?session_?(file|path)s?$"
+_TELLTALE = re.compile(rb'gent|ession|"assistant"|"runId"')
 #: `provider/model:level`. It leaves the machine as a name, so it must look like one.
 _MODEL = re.compile(
     r"(?:(?P<provider>[\w.-]+)/)?(?P<model>[\w./:@+-]{1,200}?)"
     r"(?::(?:off|minimal|low|medium|high|xhigh|max))?"
 )
 _AGENT = re.compile(r"[\w.:@-]{1,64}")
-_ANYTHING = Parser(object)
-_MESSAGE, _USAGE = Parser(Message), Parser(Usage)
+_ANYTHING, _MESSAGE, _USAGE = Parser(object), Parser(Message), Parser(Usage)
 
 
 class Child(NamedTuple):
@@ -32,6 +32,7 @@ class Child(NamedTuple):
     model: str | None
     #: Its part of the result's usage. It may divide that, and is never added to it.
     usage: Usage | None
+    #: The innermost run that it is part of.
     run: str | None
 
 
@@ -49,49 +50,63 @@ class Details:
     def __init__(self, raw: msgspec.Raw) -> None:
         self.names: list[Name] = []
         self.names_an_agent = False
-        #: Whole replies, each with the number of the child that made it, if that is known.
-        self.replies: list[tuple[int | None, Message]] = []
+        #: Whole replies, each with the file of the child that made it, if that is named.
+        self.replies: list[tuple[str | None, Message]] = []
         self._found: list[Child] = []
-        self._walk(_ANYTHING.one(raw), MAX_DEPTH, run=None, inside_a_child=False)
+        if _TELLTALE.search(raw):
+            self._walk(_ANYTHING.one(raw), MAX_DEPTH, runs=(), file=None)
 
-    @classmethod
-    def of(cls, result: Message) -> "Details | None":
-        text = bytes(result.details)
-        return cls(result.details) if any(telltale in text for telltale in _TELLTALES) else None
-
-    def children(self) -> Iterator[tuple[int, Child]]:
+    def children(self) -> Iterator[Child]:
         """A workflow lists each child twice: with its usage, and with its model."""
         named = {child.run: child for child in self._found if child.run and child.model}
-        some_have_usage = any(child.usage for child in self._found)
-        for number, child in enumerate(self._found):
-            if child.usage or not some_have_usage:
-                other = child if child.model else named.get(child.run or "", child)
-                yield number, child._replace(provider=other.provider, model=other.model)
+        with_usage = [child for child in self._found if child.usage]
+        for child in with_usage or self._found:
+            other = child if child.model else named.get(child.run or "", child)
+            yield child._replace(provider=other.provider, model=other.model)
 
-    def _walk(self, node: object, depth: int, run: str | None, inside_a_child: bool) -> None:
-        """Below a child with a file, only whole replies matter: the rest is that child's affair."""
+    def _walk(self, node: object, depth: int, runs: tuple[str, ...], file: str | None) -> None:
+        """Below a child's `file`, only whole replies matter: the rest is that child's affair."""
         fields = node if isinstance(node, dict) else {}
         if fields.get("role") == "assistant":
             if (reply := _MESSAGE.one(msgspec.json.encode(fields))) and reply.usage:
-                self.replies.append((None, reply))
+                self.replies.append((file, reply))
             return
-        text = {key: value for key, value in fields.items() if value and isinstance(value, str)}
-        text = {} if inside_a_child else text
-        run = run or text.get("runId")
-        self.names += map(Name, filter(None, (text.get("runId"), text.get("agentId", "")[:8])))
-        if file := "sessionFile" in text and file_key(text["sessionFile"]):
-            agent = text.get("agent", "")
-            self.names.append(Name(file, True, run, agent if _AGENT.fullmatch(agent) else None))
-        children, replies = len(self._found), len(self.replies)
+        fields = {} if file else fields
+        runs += tuple(_texts(fields.get("runId")))
+        names_an_agent, files = self._note_names(fields, runs)
+        own_file, found_before = files[0] if len(files) == 1 else None, len(self._found)
         for inner in _containers_in(node) if depth else ():
-            self._walk(inner, depth - 1, run, inside_a_child or bool(file))
-        if text.keys() & _NAMES_AN_AGENT:
-            self.names_an_agent = True
-            usage, named = _usage_in(fields), _MODEL.fullmatch(text.get("model", ""))
-            if (file or usage or named) and len(self._found) == children:
-                provider, model = named.groups() if named else (None, None)
-                self._found.append(Child(file or None, provider, model, usage, text.get("runId")))
-                self.replies[replies:] = [(children, r) for _, r in self.replies[replies:]]
+            self._walk(inner, depth - 1, runs, file or own_file)
+        if names_an_agent and len(self._found) == found_before:
+            self._note_child(fields, own_file, runs[-1] if runs else None)
+
+    def _note_names(self, fields: dict[str, Any], runs: tuple[str, ...]) -> tuple[bool, list[str]]:
+        """Whether the fields name an agent or a file, and the keys of the files."""
+        has_agent = any(_under(AGENT_KEY, fields))
+        files = [file_key(path) for value in _under(FILE_KEY, fields) for path in _texts(value)]
+        files = files or _texts(has_agent and fields.get("sessionId"))
+        kind = next(filter(_AGENT.fullmatch, _texts(fields.get("agent"))), None)
+        self.names += [Name(file, True, runs[0] if runs else None, kind) for file in files]
+        self.names += map(Name, _texts(fields.get("runId")))
+        self.names += [Name(agent_id[:8]) for agent_id in _texts(fields.get("agentId"))]
+        self.names_an_agent |= has_agent or bool(files)
+        return has_agent or bool(files), files
+
+    def _note_child(self, fields: dict[str, Any], file: str | None, run: str | None) -> None:
+        usage, named = _usage_in(fields), _MODEL.fullmatch("".join(_texts(fields.get("model"))[:1]))
+        if usage or named:
+            provider, model = named.groups() if named else (None, None)
+            self._found.append(Child(file, provider, model, usage, run))
+
+
+def _under(key_pattern: str, fields: dict[str, Any]) -> Iterator[object]:
+    return (value for key, value in fields.items() if re.match(key_pattern, key, re.IGNORECASE))
+
+
+def _texts(value: object) -> list[str]:
+    """A string, or those of a list."""
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if item and isinstance(item, str)]
 
 
 def _containers_in(node: object) -> Iterator[object]:
@@ -99,12 +114,9 @@ def _containers_in(node: object) -> Iterator[object]:
     return (value for value in values if isinstance(value, dict | list))
 
 
-def _usage_in(node: dict[str, Any]) -> Usage | None:
-    """None for one with no tokens. A child's cost is one number."""
-    if not isinstance(stated := node.get("usage"), dict):
-        return None
-    if not isinstance(cost := stated.get("cost"), dict):
-        stated = stated | {"cost": {"total": cost}}
-    usage = _USAGE.one(msgspec.json.encode(stated))
+def _usage_in(fields: dict[str, Any]) -> Usage | None:
+    """None for one with no tokens."""
+    stated = fields.get("usage")
+    usage = _USAGE.one(msgspec.json.encode(stated)) if isinstance(stated, dict) else None
     counts = usage and (usage.input, usage.output, usage.cache_read, usage.cache_write)
     return usage if counts and any(counts) else None

@@ -1,19 +1,28 @@
 """Lists the files that may hold sessions, each with a stamp that changes when the file does."""
 
+import json
 import os
 import re
+import zlib
 
 from replay.agents.folders import Places
 from replay.errors import UsageError, cause
 
 JOURNAL_SUFFIX = ".journal"
 SESSION_HEADER = re.compile(rb'"type"\s*:\s*"session"')
+_CWD = re.compile(rb'"cwd"\s*:\s*("(?:[^"\\]|\\.)*")')
 _OURS = (".jsonl", ".jsonl.gz", ".parquet", JOURNAL_SUFFIX)
 _BYPRODUCTS = (".tmp", ".lock", ".bak", ".md", ".log", ".gitkeep", ".DS_Store")
 
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def sealed_name(path: str) -> str:
+    """A journal becomes the recording of this name. Any other file keeps its own."""
+    stem = path.removesuffix(JOURNAL_SUFFIX)
+    return path if stem == path else f"{stem}.parquet"
 
 
 def size_of(stamp: str) -> int:
@@ -60,7 +69,7 @@ class Listing:
                 self._add(root)
         for folder in places.flat:
             for child in self._children(folder):
-                if child.name.endswith(".jsonl") and self._wanted(child.name):
+                if child.name.endswith((".jsonl", ".jsonl.gz")) and _was_made_here(child.path):
                     self._add_with_subagents(child.path)
         for path in places.noted:
             self._add_with_subagents(path)
@@ -68,7 +77,7 @@ class Listing:
     def _add_with_subagents(self, path: str) -> None:
         if os.path.isfile(path):
             self._add(path)
-        if os.path.isdir(beside := path.removesuffix(".jsonl")):
+        if os.path.isdir(beside := path.removesuffix(".gz").removesuffix(".jsonl")):
             self._walk(beside)
 
     def _wanted(self, name: str) -> bool:
@@ -107,3 +116,15 @@ class Listing:
         except OSError as error:
             self.problems.append(f"{folder}: {cause(error)}")
             return []
+
+
+def _was_made_here(path: str) -> bool:
+    """A cloned project may bring other people's sessions, made in folders that are not here."""
+    import gzip
+
+    try:
+        with (gzip.open if path.endswith(".gz") else open)(path, "rb") as file:
+            cwd = _CWD.search(file.read(4096))
+        return cwd is not None and os.path.isdir(json.loads(cwd[1]))
+    except (OSError, EOFError, ValueError, zlib.error):
+        return True  # so that the reader names it

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import IO, Any
@@ -11,7 +10,14 @@ from replay.errors import Unreadable, cause
 from replay.formats import recording
 from replay.sources.columns import Keep, Puller
 from replay.sources.content import ContentPolicy
-from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url, size_of, storable
+from replay.sources.discovery import (
+    JOURNAL_SUFFIX,
+    SESSION_HEADER,
+    is_url,
+    sealed_name,
+    size_of,
+    storable,
+)
 from replay.sources.inflating import Inflating
 from replay.sources.recording import read_recording
 from replay.sources.session_file import read_session_file
@@ -77,8 +83,7 @@ class SourceFile:
     def _read_if_just_sealed(self) -> None:
         """A file that has gone since it was listed is no fault, but a journal lives on."""
         if self._path.endswith(JOURNAL_SUFFIX):
-            sealed = os.path.splitext(self._path)[0] + ".parquet"
-            with suppress(FileNotFoundError), open(sealed, "rb") as file:
+            with suppress(FileNotFoundError), open(sealed_name(self._path), "rb") as file:
                 self._read_entries(file)
 
 

@@ -47,11 +47,15 @@ def place_of(reference: str) -> Place:
 def file_key(path: str) -> str:
     """Names a file wherever its folders have been moved to.
 
-    That is the id in its name or, as pi-subagents calls each `session.jsonl`, the path's end.
+    That is the id in its name, or the name. In a session's folder, or where all are called
+    `session.jsonl` as by pi-subagents, the last folders are part of it.
     """
     *folders, name = re.split(r"[/\\]", _EXTENSION.sub("", path))
-    stamped = _STAMPED.fullmatch(name)
-    return stamped["id"] if stamped else "/".join([*folders[-2:], name])
+    if stamped := _STAMPED.fullmatch(name):
+        return stamped["id"]
+    if (place := place_of(path)).below:
+        return "/".join((place.session_id, *place.below)[-3:])
+    return "/".join([*folders[-2:], name]) if name == "session" else name
 
 
 def agent_id_in(session_name: str | None) -> str | None:

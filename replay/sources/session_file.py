@@ -28,9 +28,9 @@ def read_session_file(
                 puller.begin_copy(header_row(header, path), keep)
                 begun = True
             if begun:
-                puller.headers[-1]["agent"] = (writer := AGENTS.get(agent or "", PI)).name
+                puller.headers[-1]["agent"] = agent
                 seconds = [e.timestamp.timestamp() if e.timestamp else None for e in run]
-                puller.add(run, seconds, writer)
+                puller.add(run, seconds, AGENTS.get(agent or "", PI))
         if not begun:
             break
 

@@ -3,15 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from replay.errors import ReplayError
 from replay.model.versions import EVENT_RULES, SPAN_RULES
 from replay.runtime import disk
+from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
 from replay.store.records import FORMAT, Copy, Family, FileResult
 
+WAIT_SECONDS = 60
 _COPY = ", ".join(Copy._fields)
 #: The step from each format to the next. A new catalog takes them all.
 _MIGRATIONS = (
@@ -76,8 +78,12 @@ class Catalog:
     """Changes belong in a `transaction`, under the store's write lock."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._db = disk.database(folder / "catalog.sqlite", 60)
+        self._folder, log = folder, folder / "catalog.sqlite-wal"
+        #: SQLite applies a killed run's log to whatever catalog it finds, even a restored one.
+        self.may_be_mixed = False
+        with suppress(FileNotFoundError):
+            self.may_be_mixed = log.stat().st_size > 0
+        self._db = disk.database(folder / "catalog.sqlite", WAIT_SECONDS)
 
     def close(self) -> None:
         self._db.close()
@@ -96,6 +102,15 @@ class Catalog:
         """A checkpoint stops short of the log's end while any run holds an older snapshot."""
         [(busy, logged, written)] = self._all("PRAGMA wal_checkpoint")
         return bool(not busy and logged == written)
+
+    def empty_log(self) -> None:
+        """Unless another run is reading. A kill then leaves none behind."""
+        self._all("PRAGMA busy_timeout = 0")
+        self._all("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._all(f"PRAGMA busy_timeout = {WAIT_SECONDS * 1000}")
+
+    def is_sound(self) -> bool:
+        return self._all("PRAGMA integrity_check(1)") == [("ok",)]
 
     @property
     def format(self) -> int:
@@ -158,7 +173,7 @@ class Catalog:
 
     def restamp_part(self, name: str, stamp: str | None) -> None:
         """With no stamp, it is checked before it is used again."""
-        self._all("UPDATE parts SET stamp = ? WHERE name = ?", stamp or "", name)
+        self._all("UPDATE parts SET stamp = ? WHERE name = ?", stamp, name)
 
     def retire_unused_parts(self) -> list[str]:
         self._all("UPDATE parts SET rows = NULL WHERE name NOT IN (SELECT part FROM copies)")
@@ -184,10 +199,14 @@ class Catalog:
         return list(map(Copy._make, self._all(f"SELECT {_COPY} FROM copies WHERE part = ?", part)))
 
     def copies_from(self, paths: Iterable[str]) -> dict[str, list[Copy]]:
-        """By the part that holds them."""
-        found = defaultdict(list)
+        """By the part that holds them. A recording's include those of its journal."""
+        found, wanted = defaultdict(list), set(map(sealed_name, paths))
+        journals = self._all(
+            "SELECT DISTINCT path FROM copies WHERE path LIKE ?", f"%{JOURNAL_SUFFIX}"
+        )
+        wanted.update(path for (path,) in journals if sealed_name(path) in wanted)
         select = f"SELECT part, {_COPY} FROM copies WHERE path {_AMONG}"
-        for part, *copy in self._all(select, _listed(paths)):
+        for part, *copy in self._all(select, _listed(wanted)):
             found[part].append(Copy._make(copy))
         return found
 

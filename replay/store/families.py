@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from replay.model.identity import LOOKALIKE_MS
+from replay.model.identity import JUST_BEFORE_MS
 from replay.model.ids import TIE_BASE
 from replay.model.versions import SPAN_RULES
 from replay.store.catalog import Kin
@@ -75,5 +75,5 @@ def _pairs_that_look_alike(sought: _Ties, calls: _Ties) -> list[tuple[int, int]]
         for ties in (sought.with_holders(sought.all > 0), calls.with_holders(alike))
     )
     age = pl.col("stamp") - pl.col("stamp_right")
-    pairs = entries.join(runs, on="tokens").filter(age.is_between(0, LOOKALIKE_MS))
+    pairs = entries.join(runs, on="tokens").filter(age.is_between(0, JUST_BEFORE_MS))
     return pairs.select("member", "member_right").unique().rows()

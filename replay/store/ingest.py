@@ -20,7 +20,7 @@ from replay.store.packing import pack
 from replay.store.records import Copy, FileResult, Part, id_of
 
 col = pl.col
-_OF_A_CALL = ("stop_reason", "tie", "sums_up", "purpose")
+_OF_A_CALL = ("stop_reason", "tie", "is_summary", "purpose")
 _MAY_BE_MISSING = (*TOKENS, *_OF_A_CALL, "answer_written")
 
 
@@ -101,7 +101,7 @@ def _extents(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _ties(calls: pl.DataFrame) -> pl.DataFrame:
-    """A usage entry may repeat one call, or a session's total at the end of a run."""
+    """A usage entry may repeat one call, the replies up to the end of a run, or all calls."""
     stamp, tokens = col("stamp"), col("tokens")
     is_first = (col("copy") != col("copy").shift()).fill_null(True)
     so_far = pl.when(kind="Step").then(tokens).cum_sum()
@@ -111,10 +111,11 @@ def _ties(calls: pl.DataFrame) -> pl.DataFrame:
         "copy",
         calls=pl.coalesce("tie", ids.call_tie(stamp, tokens)),
         runs=pl.when(may_end_run).then(ids.call_tie(stamp, in_copy)),
-        sought=pl.when("sums_up", purpose="subagent").then(ids.call_tie(stamp, tokens)),
+        sought=pl.when("is_summary", purpose="subagent").then(ids.call_tie(stamp, tokens)),
     )
     ties = ties.with_columns(pl.when(col("runs") != col("calls")).then("runs"))
-    return ties.group_by("copy").agg(pl.all().drop_nulls())
+    whole = calls.group_by("copy").agg(runs=ids.call_tie(stamp.max(), tokens.sum()))
+    return pl.concat([ties, whole], how="diagonal").group_by("copy").agg(pl.all().drop_nulls())
 
 
 def _named_files(events: pl.DataFrame) -> dict[int, list[str]]:
@@ -133,7 +134,11 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
 
     for number, rows in enumerate(Bundle(file).parts()):
         sessions = rows.group_by("trace_id", maintain_order=True).agg(
-            kin=pl.concat_list("linked_trace_id", "pool", "sums").explode().drop_nulls().unique(),
+            kin=col("linked_trace_id")
+            .append(col("pool"))
+            .append(col("stands_for").explode())
+            .drop_nulls()
+            .unique(),
             first=pl.min("start"),
             last=pl.max("end"),
             rows=pl.len(),

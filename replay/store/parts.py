@@ -1,12 +1,15 @@
 """The store's Parquet files. They never change, and each name ends in its file's checksum."""
 
 import os
+import re
 import zlib
 from pathlib import Path
 
 from replay.runtime import disk
 from replay.store.catalog import Catalog
 from replay.store.records import Part
+
+_NAME = re.compile(r"[0-9a-f]{12}-[0-9a-f]{8}\.parquet")
 
 
 class DamagedPart(Exception):
@@ -19,11 +22,12 @@ class Parts:
 
     def unknown_to(self, catalog: Catalog) -> list[str]:
         """Left by a run that was killed, or by one that came after this catalog was backed up."""
-        there = {name for name in os.listdir(self.folder) if name.endswith(".parquet")}
+        there = set(filter(_NAME.fullmatch, os.listdir(self.folder)))
         return sorted(there - catalog.known_parts())
 
     def changed_since(self, catalog: Catalog) -> list[str]:
-        return [name for name, was in catalog.part_stamps().items() if self.stamp_of(name) != was]
+        stamps = catalog.part_stamps().items()
+        return [name for name, was in stamps if was is None or self.stamp_of(name) != was]
 
     def stamp_of(self, name: str) -> str | None:
         try:

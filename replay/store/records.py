@@ -3,6 +3,8 @@
 import hashlib
 from typing import NamedTuple
 
+from replay.sources.discovery import sealed_name
+
 FORMAT = 2
 
 
@@ -12,7 +14,7 @@ class Copy(NamedTuple):
     #: Differs whenever its events might.
     id: int
     path: str
-    #: `session`, `recording` or `bundle`.
+    #: `session`, `recording` or `bundle`; or the `remains` that a file no longer holds.
     form: str
     has_content: bool
     trace_id: str
@@ -28,6 +30,11 @@ class Copy(NamedTuple):
     rules: int = 1
     #: The same of each usage entry that may repeat a session which it does not name.
     sought: bytes = b""
+
+    @property
+    def subject(self) -> tuple[str, str]:
+        """Equal for all readings of one session from one file, sealed since or not."""
+        return sealed_name(self.path), self.trace_id
 
 
 class Part(NamedTuple):

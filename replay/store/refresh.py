@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from replay.runtime.watcher import Watcher
 from replay.sources.content import ContentPolicy
-from replay.sources.discovery import JOURNAL_SUFFIX, size_of, storable
+from replay.sources.discovery import size_of, storable
 from replay.store.catalog import Catalog
 from replay.store.parts import Parts
 from replay.store.records import FileResult, Part
@@ -34,10 +34,8 @@ class Changes:
             path: None if policy.allows(form) and gate != policy.signature else stamp
             for path, (stamp, form, gate) in catalog.files().items()
         }
-        self.to_read = [
-            (path, stamp) for path, stamp in stamps.items() if known.pop(storable(path), 0) != stamp
-        ]
-        self.gone = list(known)
+        self.to_read = [file for file in stamps.items() if known.get(storable(file[0])) != file[1]]
+        self.gone = list(known.keys() - map(storable, stamps))
         self._upkeep_due = bool(
             parts.changed_since(catalog) or parts.unknown_to(catalog) or not catalog.is_linked
         )
@@ -92,16 +90,12 @@ def replace_readings(
 
 def add_readings(catalog: Catalog, parts: Parts, read: list[Part]) -> None:
     """For a store that loses nothing: an earlier reading gives way only to what the latest has."""
-    from replay.store.remains import remains, source_of
+    from replay.store.remains import remains
 
     latest = [copy for part in read for copy in part.copies]
-    sessions, ids = {(source_of(c.path), c.trace_id) for c in latest}, {c.id for c in latest}
-    paths = {copy.path for copy in latest}
-    paths |= {path.removesuffix(".parquet") + JOURNAL_SUFFIX for path in paths}
-    for name, copies in catalog.copies_from(paths).items():
-        earlier = [
-            c for c in copies if (source_of(c.path), c.trace_id) in sessions and c.id not in ids
-        ]
+    subjects, ids = {copy.subject for copy in latest}, {copy.id for copy in latest}
+    for name, copies in catalog.copies_from(copy.path for copy in latest).items():
+        earlier = [copy for copy in copies if copy.subject in subjects and copy.id not in ids]
         catalog.drop_copies(earlier)
         earlier = [copy for copy in earlier if copy.form != "bundle"]
         if earlier and (lost := remains(Part(parts.read(name), earlier), read)):

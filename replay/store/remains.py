@@ -4,19 +4,15 @@ import polars as pl
 
 from replay.model import events
 from replay.model.columns import filled_out
+from replay.model.spans import total_tokens
 from replay.store.packing import pack, rows_of
 from replay.store.records import Copy, Part, id_of
 
 col = pl.col
 _SAME_EVENT = [
-    *("trace_id", "source", "kind", "stamp", "occurrence"),
+    *("subject", "kind", "stamp", "occurrence"),
     *("is_reply", "purpose", "share", "suffix", "place_in_reply"),
 ]
-
-
-def source_of(path: str) -> str:
-    """A journal, and the recording that it is sealed into, are one source."""
-    return path.removesuffix(".journal") + ".parquet" if path.endswith(".journal") else path
 
 
 def remains(earlier: Part, now: list[Part]) -> Part | None:
@@ -26,9 +22,9 @@ def remains(earlier: Part, now: list[Part]) -> Part | None:
     """
     rows = rows_of([earlier])
     before, after = _keys(rows, earlier.copies), _keys(rows_of(now), _copies(now))
-    after = after.group_by(_SAME_EVENT).agg(still_answered=col("answered").any())
+    after = after.group_by(_SAME_EVENT).agg(still_filled=col("filled").any())
     found = before.join(after, _SAME_EVENT, "left", nulls_equal=True, maintain_order="left")
-    is_lost = col("still_answered").is_null() | (col("answered") & ~col("still_answered"))
+    is_lost = col("still_filled").is_null() | (col("filled") & ~col("still_filled"))
     is_header = rows["kind"] == "Session"
     lost = found.select(is_lost).to_series() & ~is_header
     if not lost.any():
@@ -36,7 +32,9 @@ def remains(earlier: Part, now: list[Part]) -> Part | None:
     counts = dict(rows["copy"].filter(lost).value_counts().iter_rows())
     latest = [copy.id for copy in _copies(now)]
     kept = {
-        copy.id: copy._replace(id=id_of(copy.id, latest), has_content=False, rows=counts[copy.id])
+        copy.id: copy._replace(
+            id=id_of(copy.id, latest), form="remains", has_content=False, rows=counts[copy.id]
+        )
         for copy in earlier.copies
         if copy.id in counts
     }
@@ -51,13 +49,11 @@ def _copies(parts: list[Part]) -> list[Copy]:
 
 
 def _keys(rows: pl.DataFrame, copies: list[Copy]) -> pl.DataFrame:
-    def of_copy(values: list[str]) -> pl.Expr:
-        return col("copy").replace_strict([copy.id for copy in copies], values)
-
+    """An event is `filled` if it has its result, or its usage."""
+    subjects = {copy.id: repr(copy.subject) for copy in copies}
     return filled_out(rows, events.COLUMNS).select(
         *("kind", "stamp", "occurrence", "is_reply", "purpose", "share", "suffix"),
-        trace_id=of_copy([copy.trace_id for copy in copies]),
-        source=of_copy([source_of(copy.path) for copy in copies]),
+        subject=col("copy").replace_strict(subjects),
         place_in_reply=pl.when(kind="Tool").then("position"),
-        answered=col("failed").is_not_null(),
+        filled=col("failed").is_not_null() | (total_tokens > 0),
     )

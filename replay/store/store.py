@@ -29,6 +29,10 @@ PATH_STORE_GRACE_SECONDS = 86_400
 Search = Callable[[list[str]], Places]
 
 
+class DamagedCatalog(Exception):
+    pass
+
+
 class Intake(NamedTuple):
     """What was found in the folders or PATHs."""
 
@@ -77,7 +81,7 @@ class Store:
     def refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
         try:
             return self._refresh(search, policy, read)
-        except (sqlite3.DatabaseError, DamagedPart) as error:
+        except (sqlite3.DatabaseError, DamagedCatalog, DamagedPart) as error:
             if not self._recover_from(error):
                 raise
             return self._refresh(search, policy, read)
@@ -98,14 +102,13 @@ class Store:
 
     def _refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
         self._catalog = catalog = self._opened.enter_context(closing(Catalog(self.folder)))
-        if catalog.format < FORMAT:
+        if catalog.may_be_mixed or catalog.format < FORMAT:
             with self._writing():
-                catalog.migrate()
+                self._prepare_catalog()
         catalog.take_snapshot()
-        files_read, places = 0, None
+        places, files_read = search(catalog.working_directories()), 0
         problems: list[str] = []
-        # A new session can lead to a project that keeps its others elsewhere.
-        while places != (places := search(catalog.working_directories())):
+        while True:
             listing = Listing(places, any_name=not self.is_usual, skip=str(self.folder.parent))
             problems += listing.problems
             if not Changes(catalog, self._parts, listing.stamps, policy):
@@ -116,6 +119,10 @@ class Store:
                 files_read += self._update(listing, policy, read, problems)
                 self._tidy()
                 catalog.take_snapshot()
+            # A new session can lead to a project that keeps its others elsewhere.
+            searched, places = places, search(catalog.working_directories())
+            if places == searched:
+                break
         return Intake(
             searched=[*places.roots, *places.flat],
             files=len(listing.stamps),
@@ -125,6 +132,15 @@ class Store:
             problems=list(dict.fromkeys(problems)),
             has_sessions=catalog.has_copies(),
         )
+
+    def _prepare_catalog(self) -> None:
+        catalog = self._catalog
+        if catalog.may_be_mixed and not catalog.is_sound():
+            raise DamagedCatalog
+        catalog.migrate()
+        if catalog.may_be_mixed and self.is_usual:
+            upkeep.adopt(catalog, self._parts, upkeep.with_orphans(catalog, self._parts))
+        catalog.empty_log()
 
     def _mend_parts(self, listing: Listing, problems: list[str]) -> None:
         catalog, parts = self._catalog, self._parts
@@ -169,6 +185,7 @@ class Store:
             with catalog.transaction():
                 catalog.link_families(families.moved_copies(catalog.kin()))
         upkeep.sweep(catalog, self._parts)
+        catalog.empty_log()
 
     def _recover_from(self, error: BaseException) -> bool:
         """Arrange for what is damaged to be made again. False for any other kind of error."""
@@ -177,7 +194,7 @@ class Store:
             with self._catalog.transaction():
                 self._catalog.restamp_part(str(error), None)
             return True
-        if not disk.is_corruption(error):
+        if not (isinstance(error, DamagedCatalog) or disk.is_corruption(error)):
             return False
         self._opened.close()
         with self._writing():

@@ -1,7 +1,7 @@
 """Keeps the parts known, sound and few. Everything here runs under the store's write lock."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import chain
 
 from replay.runtime import disk
 from replay.store.catalog import Catalog
@@ -19,20 +19,33 @@ def adopt(catalog: Catalog, parts: Parts, names: list[str]) -> None:
     """
     with catalog.transaction():
         for name in names:
-            from replay.store.packing import copies_in
+            copies = _copies_in(parts, name)
+            catalog.add_part(name, parts.stamp_of(name) if copies else None, copies)
+            catalog.forget_files(copy.path for copy in copies)
 
-            try:
-                copies = copies_in(parts.read(name))
-                catalog.add_part(name, parts.stamp_of(name), copies)
-                catalog.forget_files(copy.path for copy in copies)
-            except DamagedPart:
-                catalog.add_part(name, "", [])
+
+def with_orphans(catalog: Catalog, parts: Parts) -> list[str]:
+    """The known parts that hold a session which the catalog has lost sight of."""
+    known = sorted(catalog.known_parts())
+    return [name for name in known if _without_a_successor(catalog, _copies_in(parts, name))]
+
+
+def _copies_in(parts: Parts, name: str) -> list[Copy]:
+    """None, for a damaged part."""
+    from replay.store.packing import copies_in
+
+    try:
+        return copies_in(parts.read(name))
+    except DamagedPart:
+        return []
 
 
 def drop_damaged(
     catalog: Catalog, parts: Parts, suspects: list[str], listed: set[str]
 ) -> Iterator[str]:
     """Forget what damaged parts held, so that it is read again. Yields what cannot be."""
+    files = catalog.files().items() if suspects else ()
+    readable = listed - {path for path, file in files if not file.form}
     for name in suspects:
         with catalog.transaction():
             try:
@@ -44,25 +57,27 @@ def drop_damaged(
             catalog.forget_files(copy.path for copy in held)
             catalog.drop_copies(held)
             catalog.forget_parts([name])
-        file, lost = parts.folder / name, _without_a_successor(catalog, held) - listed
+        file, orphans = parts.folder / name, _without_a_successor(catalog, held)
+        lost = {c.path for c in orphans if c.path not in readable}
+        lost |= {
+            f"earlier calls in {c.path}" for c in held if c.form == "remains" and file.exists()
+        }
         if not held and file.exists():
             lost = {"any session whose file is gone"}
-        with suppress(FileNotFoundError):
-            file.rename(file.with_suffix(".damaged")) if lost else file.unlink()
+        if lost and file.exists():
+            file.rename(file.with_suffix(".damaged"))
+        file.unlink(missing_ok=True)
         yield from (
-            f"{file} was damaged, and held the only copy of {path}" for path in sorted(lost)
+            f"{file} was damaged, and held the only copy of {what}" for what in sorted(lost)
         )
 
 
-def _without_a_successor(catalog: Catalog, gone: list[Copy]) -> set[str]:
-    """The paths of those that no later reading has replaced."""
+def _without_a_successor(catalog: Catalog, copies: list[Copy]) -> list[Copy]:
+    """Those of which the catalog has no reading that reaches as far."""
     reach: dict[tuple[str, str], int] = {}
-    for copies in catalog.copies_from(copy.path for copy in gone).values():
-        for copy in copies:
-            reach[copy.path, copy.trace_id] = max(
-                copy.last, reach.get((copy.path, copy.trace_id), 0)
-            )
-    return {copy.path for copy in gone if reach.get((copy.path, copy.trace_id), -1) < copy.last}
+    for known in chain.from_iterable(catalog.copies_from(copy.path for copy in copies).values()):
+        reach[known.subject] = max(known.last, reach.get(known.subject, 0))
+    return [copy for copy in copies if reach.get(copy.subject, -1) < copy.last]
 
 
 def compact(catalog: Catalog, parts: Parts) -> None:

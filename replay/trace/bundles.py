@@ -5,6 +5,7 @@ import polars as pl
 from replay.model import spans as table
 from replay.model import summaries
 from replay.model.columns import looked_up
+from replay.model.summaries import is_summary, pool_among
 from replay.trace.duplicates import repeats, without
 
 col = pl.col
@@ -22,7 +23,7 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     precedence = "is_side_call", "session_start", "trace_id", "span_id"
     spans = without(spans, repeats(spans, "response", *precedence)["row"])
     spans = spans.drop("session_start", "is_side_call")
-    return _with_summaries_reduced(spans) if spans["sums"].count() else spans
+    return _with_summaries_less_children(spans) if spans["stands_for"].count() else spans
 
 
 def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
@@ -33,7 +34,7 @@ def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
         ~col("incomplete").fill_null(False),
         ~col("estimated").fill_null(False),
         pl.any_horizontal(col(table.CONTENT_COLUMNS).is_not_null()),
-        *map(col, ("end", "start", "parent_span_id", "user", "pool", "summary")),
+        *map(col, ("end", "start", "parent_span_id", "user", "pool", "summed_at")),
     ]
     versions = (
         spans.select("span_id", *(value.alias(f"{rank}") for rank, value in enumerate(merit)))
@@ -45,26 +46,22 @@ def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
 
 
 def _without_withdrawn(spans: pl.DataFrame) -> pl.DataFrame:
-    """Spans that older rules made, and that newer ones no longer make of the same session.
-
-    Others that only the older bundle has stay, since its maker may have had more of the session.
-    """
-    roots = spans.filter(table.is_root).select("trace_id", root_rules="rules", root_start="start")
+    roots = spans.filter(table.is_root).select("trace_id", "rules", "start", "end")
+    # A summary can be the last thing in its session, and so lie after the new root's end.
+    was_summary = (col("rules") == 1) & col("purpose").is_not_null()
+    was_summary &= col("end").is_in(col("summed_at").implode()).fill_null(False)
     newer = looked_up(spans.select("trace_id"), roots, "trace_id")
-    imported = col("start") < newer["root_start"]
-    delivery_note = table.is_delivery_note & (col("kind") != "prompt")
-    summary = col("purpose").is_not_null() & col("end").is_in(col("summary").implode())
-    outdated = (col("rules") < newer["root_rules"]) & (imported | delivery_note | summary)
-    spans = spans.filter(~outdated.fill_null(False))
+    spans = spans.filter(~table.is_withdrawn(newer), ~was_summary)
     has_lost_its_turns = (col("kind") == "prompt") & (col("turn_count") > 0)
     has_lost_its_turns &= ~col("span_id").is_in(col("parent_span_id").implode())
     return spans.filter(~has_lost_its_turns.fill_null(False))
 
 
-def _with_summaries_reduced(spans: pl.DataFrame) -> pl.DataFrame:
+def _with_summaries_less_children(spans: pl.DataFrame) -> pl.DataFrame:
     """A child may come in another bundle than the summary that stood for it."""
-    is_summary = col("sums").is_not_null()
-    calls = spans.filter(table.is_chat).select("start", pool=table.pool, now=table.total_tokens)
+    calls = spans.filter(table.is_chat).select(
+        "start", pool=pool_among(spans), now=table.total_tokens
+    )
     found = summaries.with_known(spans.filter(is_summary), calls, ["now"])
     left = summaries.less(found, (col("known_now") - col("known_tokens")).clip(0))
     left = left.filter(~col("used_up")).with_columns(

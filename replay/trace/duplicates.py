@@ -3,7 +3,7 @@
 import polars as pl
 
 from replay.model import ids
-from replay.model.columns import earlier_alike, looked_up
+from replay.model.columns import earlier_alike
 
 col = pl.col
 
@@ -14,7 +14,9 @@ def _with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
     Look-alikes in one session stood at different places in one copy, and are numbered.
     """
     # A stamp that gave way tells calls apart no more, and the entry's time does.
-    by_time = pl.when(col("at") != col("stamp")).then(col("at").cast(pl.String))
+    by_time = pl.when(col("at") != col("stamp"), col("quoted").is_null()).then(
+        col("at").cast(pl.String)
+    )
     calls = calls.with_columns(told_apart_by=pl.coalesce("response_id", by_time))
     rows = calls["stamp"].is_duplicated().arg_true()
     if rows.is_empty():
@@ -49,19 +51,7 @@ def counted_once(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The distinct calls, and each child `session` with the `parent` that quoted its replies."""
     calls = _with_fingerprints(calls).with_columns(col("quoted").fill_null(False))
     repeated = repeats(calls, "told_apart_by", "quoted", "session")
-    quotes = repeated.hstack(calls["session", "quoted", "summary"][repeated["row"]]).filter(
-        "quoted"
-    )
-    quotes = quotes.sort("row").unique("first", keep="first", maintain_order=True)
-    calls = looked_up(
-        calls.with_row_index("first"),
-        quotes.select("first", quoted_by="session", quoted_in="summary"),
-        "first",
-    ).with_columns(
-        is_quoted=col("quoted") | col("quoted_by").is_not_null(),
-        summary=pl.coalesce("summary", "quoted_in"),
-    )
-    children = calls.select("session", "purpose", parent="quoted_by").filter(
-        col("purpose").is_null(), col("session") != col("parent")
-    )
+    quotes = repeated.filter(calls["quoted"][repeated["row"]])
+    makers, quoters = (calls.select("session", "purpose")[quotes[row]] for row in ("first", "row"))
+    children = makers.with_columns(parent=quoters["session"]).filter(col("purpose").is_null())
     return without(calls, repeated["row"]), children.drop("purpose")

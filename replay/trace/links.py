@@ -5,9 +5,8 @@ from typing import NamedTuple
 import polars as pl
 
 from replay.model.columns import ROW, filled_out, of_row
-from replay.model.ids import response, span_id, with_call_ids
+from replay.model.ids import pool_named, response, span_id, with_call_ids
 from replay.model.spans import IDENTITY_SCHEMA
-from replay.trace.summaries import pool_named
 
 
 class Rebuilt(NamedTuple):
@@ -58,7 +57,9 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
 
 def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     """A child whose parent is not at hand may be in a summary that names its file."""
-    by_file = sessions.select(pool=pool_named(pl.when(pl.col("parent").is_not_null()).then("file")))
+    by_file = sessions.select(
+        pool=pool_named(pl.when(pl.col("file") != pl.col("key")).then("file"))
+    )
     return filled_out(with_call_ids(calls), IDENTITY_SCHEMA).with_columns(
         response=response(pl.col("told_apart_by")),
         pool=pl.coalesce("pool", of_row(by_file, "pool", "session")),

@@ -3,6 +3,7 @@
 import polars as pl
 
 from replay.model.columns import looked_up
+from replay.model.spans import total_tokens
 from replay.model.tokens import COSTS, TOKENS
 
 #: Equal in every copy of an event, in whichever session's file.
@@ -12,18 +13,14 @@ TOOL_KEY = [*EVENT_KEY, "position", "suffix"]
 SIDE_KEY = [*EVENT_KEY, "purpose", "share"]
 #: Guards against two sessions' own events that happen to share a millisecond.
 _LIKENESS = ("size", "output_tokens", "response_id", "tool")
-#: What was billed comes whole from one copy, and from a file before a recording.
+#: What was billed comes whole from one copy.
 _BILLING = ("provider", "model", "fingerprint", "tie", "reasoning_tokens", *TOKENS, *COSTS)
 
 
 def holders_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     """For each copy, the session that it tells of."""
     facts = sessions.select("key", "session", "header", "family", shared=pl.col("copies") > 1)
-    return (
-        copies.select("copy", "rank", "billing_rank", "recorded", "key")
-        .join(facts, on="key")
-        .drop("key")
-    )
+    return copies.select("copy", "rank", "recorded", "key").join(facts, on="key").drop("key")
 
 
 def owned(
@@ -86,7 +83,9 @@ def _merged(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 
 
 def _with_one_billing(calls: pl.DataFrame, key: list[str]) -> pl.DataFrame:
-    is_best = pl.col("billing_rank") == pl.col("billing_rank").min().over("session", *key)
+    """An extension can change a message after the recorder has seen it, so a file goes first."""
+    rank = pl.col("rank").cast(pl.Int64) + (total_tokens == 0) * 2**32 + pl.col("recorded") * 2**33
+    is_best = rank == rank.min().over("session", *key)
     calls = calls.with_columns(is_best=is_best).with_columns(
         pl.when("is_best").then(pl.col(_BILLING))
     )

@@ -14,8 +14,7 @@ from replay.trace.links import Rebuilt, identified
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
 from replay.trace.sessions import files_of, merged_sessions, ranked_copies
-from replay.trace.subagents import with_spawners
-from replay.trace.summaries import accounted
+from replay.trace.subagents import with_subagents
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
 YEAR_MS = 365 * 86_400_000
@@ -77,13 +76,9 @@ def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | Non
         of_row(prompts, "final", pl.col("prompt") - 1), turn=pl.int_range(pl.len())
     )
     tools = _tools_that_ran(tools, turns)
-    calls, children = duplicates.counted_once(_calls(turns, side_calls, sessions))
-    if calls["sums_up"].any() or tools["spawned"].count() or children.height:
-        files = files_of(copies, sessions)
-        if calls["sums_up"].any():
-            calls, summed_up = accounted(calls, sessions, files)
-            children = pl.concat([summed_up, children])
-        sessions = with_spawners(sessions, children, tools, files)
+    calls, quoted = duplicates.counted_once(_calls(turns, side_calls, sessions))
+    if calls["is_summary"].any() or tools["spawned"].count():
+        sessions, calls = with_subagents(sessions, calls, tools, files_of(copies, sessions), quoted)
     roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
 

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from replay.agents import PI
 from replay.model.columns import looked_up
 from replay.model.events import EVENT, SESSION
 from replay.model.identity import trace_id
@@ -10,7 +11,7 @@ _OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir")
 #: For a copy that format 1 read, whose file is gone.
 _file_by_place = pl.coalesce(
     pl.col("place").str.extract(r"/[^/]*Z_([^/]+)$"),
-    pl.col("place").str.extract(r"([^/]+/[^/]+/[^/]+)$"),
+    pl.col("place").str.extract(r"^[^\n]*?(([^/\n]+/){1,2}[^/\n]+)$"),
 )
 
 
@@ -30,8 +31,6 @@ def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
             nulls_last=True,
         )
         .with_row_index("rank")
-        # An extension can change a message after the recorder has seen it.
-        .with_columns(billing_rank=pl.col("rank") + pl.col("recorded") * pl.len())
     )
 
 
@@ -47,15 +46,19 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
         header=pl.col("stamp").min(),
         copies=pl.len(),
         earliest=pl.col("earliest").min(),
+        latest=pl.col("latest").max(),
     )
-    known = _with_parent_key(known, copies)
+    known = _with_parent_key(known.with_columns(pl.col("agent").fill_null(PI.name)), copies)
     sessions = pl.concat([known, _missing_parents(known)], how="diagonal")
     sessions = sessions.sort("header", "key", nulls_last=True).with_row_index("session")
     parents = sessions.select(parent_key="key", parent="session")
     return looked_up(sessions, parents, "parent_key").with_columns(
         pl.col("subagent").fill_null(False),
         pl.col("cwd", "folders").fill_null(""),
-        inherits=(pl.col("earliest") <= pl.col("header")).fill_null(False),
+        began=pl.min_horizontal("earliest", "header"),
+        inherits=(pl.col("earliest") < pl.col("header")).fill_null(False),
+        # In its parent's own folder. A line break sets a working directory off.
+        lies_below=pl.col("place").str.contains("^[^\n]*/"),
     )
 
 

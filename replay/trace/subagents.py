@@ -3,34 +3,37 @@
 import polars as pl
 
 from replay.model.columns import looked_up, of_row
+from replay.trace.summaries import accounted, lookalikes
 
 col = pl.col
 
 
-def with_spawners(
-    sessions: pl.DataFrame, children: pl.DataFrame, tools: pl.DataFrame, files: pl.DataFrame
-) -> pl.DataFrame:
-    """Adds `spawner`, a row of `tools`. `children` are those that their usage gave away."""
+def with_subagents(
+    sessions: pl.DataFrame,
+    calls: pl.DataFrame,
+    tools: pl.DataFrame,
+    files: pl.DataFrame,
+    quoted: pl.DataFrame,
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The sessions with their `spawner`, a row of `tools`, and the calls that still count.
+
+    `quoted` has each `session` whose replies a `parent` quotes.
+    """
     tools = tools.with_row_index("spawner").filter(suffix="")
-    in_files = _mentions(tools, "child_files").unnest("child_files")
-    in_files = in_files.join(files, on="file", maintain_order="left")
-    # A tool may also just mention a session, which is then older than the call.
-    started = in_files.filter(of_row(sessions, "header", "session") >= col("stamp"))
-    children = pl.concat([children, started.select("session", "parent")])
-    children = _first_of_each(children.filter(col("session") != col("parent")))
-    kinds = _first_of_each(in_files.drop_nulls("agent")).select("session", kind="agent")
-    sessions = looked_up(sessions, children.rename({"parent": "delegator"}), "session")
-    sessions = looked_up(sessions, kinds, "session").with_columns(
-        parent=pl.coalesce("delegator", "parent"),
-        subagent=col("subagent") | col("delegator").is_not_null(),
-        agent_name=pl.coalesce("agent_name", "kind"),
+    named = _mentions(tools, "child_files").unnest("child_files")
+    named = named.join(files, on="file", maintain_order="left")
+    sessions = sessions.with_columns(adopted=False)
+    sessions = _adopted(sessions, _ran_meanwhile(named, sessions), _is_younger(quoted, sessions))
+    if calls["is_summary"].any():
+        sessions = _adopted(sessions, lookalikes(calls, sessions))
+        calls, pooled = accounted(calls, sessions, files)
+        sessions = _adopted(sessions, pooled)
+    kinds = _first_of_each(named.drop_nulls("agent")).select("session", kind="agent")
+    spawners = pl.concat(
+        [_first_to_name(tools, sessions, files, named), _running_then(tools, sessions)]
     )
-    names = _names(sessions, files, in_files)
-    by_name = _mentions(tools, "spawned").join(
-        names, left_on=["parent", "spawned"], right_on=["parent", "name"], maintain_order="left"
-    )
-    spawners = pl.concat([by_name.select("session", "spawner"), _running_then(tools, sessions)])
-    return looked_up(sessions.drop("kind"), _first_of_each(spawners), "session")
+    sessions = looked_up(looked_up(sessions, kinds, "session"), _first_of_each(spawners), "session")
+    return sessions.with_columns(agent_name=pl.coalesce("agent_name", "kind")).drop("kind"), calls
 
 
 def _first_of_each(rows: pl.DataFrame) -> pl.DataFrame:
@@ -43,32 +46,65 @@ def _mentions(tools: pl.DataFrame, column: str) -> pl.DataFrame:
     return told.explode(column).sort("stamp", "position", maintain_order=True)
 
 
-def _names(sessions: pl.DataFrame, files: pl.DataFrame, in_files: pl.DataFrame) -> pl.DataFrame:
+def _ran_meanwhile(named: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """A tool may also just mention a session: one that had ended, or the one that it came from."""
+    ran = of_row(sessions, "latest", "session") >= of_row(sessions, "began", "parent")
+    is_ancestor = of_row(sessions, "parent", "parent").eq_missing(col("session"))
+    return named.filter(ran, ~is_ancestor).select("session", "parent")
+
+
+def _is_younger(quoted: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """A tool may also quote an older session that it searched."""
+    return quoted.filter(
+        of_row(sessions, "header", "session") > of_row(sessions, "began", "parent")
+    )
+
+
+def _adopted(sessions: pl.DataFrame, *children: pl.DataFrame) -> pl.DataFrame:
+    """Makes them subagents. One whose header names a parent that is known keeps that."""
+    found = _first_of_each(pl.concat(children).filter(col("session") != col("parent")))
+    is_found = col("finder").is_not_null()
+    known_parent = pl.when(of_row(sessions, "header", "parent").is_not_null()).then("parent")
+    return (
+        looked_up(sessions, found.rename({"parent": "finder"}), "session")
+        .with_columns(
+            col("subagent", "adopted") | is_found,
+            parent=pl.coalesce(known_parent, "finder", "parent"),
+        )
+        .drop("finder")
+    )
+
+
+def _first_to_name(
+    tools: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame, named: pl.DataFrame
+) -> pl.DataFrame:
     """A subagent goes by its id, its file, the first folder in that, and any run that it is in."""
     names = pl.concat(
         [
-            sessions.select("session", name="agent_id"),
-            files.select("session", name="file"),
-            files.select("session", name=col("file").str.extract("^([^/]+)/")),
-            in_files.select("session", name="run"),
+            sessions.select("session", spawned="agent_id"),
+            files.select("session", spawned="file"),
+            files.select("session", spawned=col("file").str.extract("^([^/]+)/")),
+            named.select("session", spawned="run"),
         ]
     )
-    subagents = names.filter(of_row(sessions, "subagent", "session"))
-    return subagents.with_columns(of_row(sessions, "parent", "session"))
+    names = names.filter(of_row(sessions, "subagent", "session"))
+    names = names.with_columns(of_row(sessions, "parent", "session"))
+    naming = _mentions(tools, "spawned").join(names, ["parent", "spawned"], maintain_order="left")
+    return naming.select("session", "spawner")
 
 
 def _running_then(tools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     """Of the calls under way when a child began, one that told of subagents, or the longest."""
-    children = sessions.filter(col("delegator").is_not_null()).select("session", "parent", "header")
+    children = sessions.filter("adopted").select("session", "parent", "header")
     calls = tools.select(
-        "spawner", "stamp", "end", parent="session", told=col("spawned").is_not_null()
+        "spawner", "at", "end", parent="session", told=col("spawned").is_not_null()
     )
-    replies = calls.select("parent", "stamp").unique().sort("stamp")
+    replies = calls.select("parent", "at").unique().sort("at")
     return (
         children.drop_nulls("header")
         .sort("header")
-        .join_asof(replies, left_on="header", right_on="stamp", by="parent", check_sortedness=False)
-        .join(calls, on=["parent", "stamp"])
+        .join_asof(replies, left_on="header", right_on="at", by="parent", check_sortedness=False)
+        .join(calls, on=["parent", "at"])
         .filter(col("header") <= col("end"))
         .sort("told", "end", "spawner", descending=[True, True, False])
         .select("session", "spawner")

@@ -1,120 +1,136 @@
-"""Counts a summary of subagents only for what the known children do not account for."""
+"""Counts a summary of subagents only for what the known children do not account for.
+
+Each summary and each child's call is put in a pool. A share that is known to be one file's has
+that file's pool. All else is in the parent's common pool.
+"""
 
 import polars as pl
 
-from replay.model.columns import looked_up, of_row
-from replay.model.identity import LOOKALIKE_MS, trace_id
+from replay.model.columns import TEXT, looked_up, of_row
+from replay.model.identity import JUST_BEFORE_MS
+from replay.model.ids import pool_named
 from replay.model.spans import picodollars, total_tokens
-from replay.model.summaries import repriced, shrunk_to, unaccounted, with_known
+from replay.model.summaries import own_pool, repriced, shrunk_to, unaccounted, with_known
 from replay.model.tokens import TOKENS
 
 col = pl.col
 _AMOUNTS = (*TOKENS, "tokens", "picodollars")
-_is_entry = col("purpose") == "subagent"
-
-
-def pool_named(text: pl.Expr) -> pl.Expr:
-    """For a file that has a session's id in its name, this is that session's trace id."""
-    return text.map_elements(trace_id, pl.String)
+_has_file = col("child_file").is_not_null()
 
 
 def accounted(
     calls: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The calls that still count, and each child `session` with the `parent` that sums it up."""
-    calls = calls.with_row_index("call")
-    summaries = _with_pool(calls.filter("sums_up"), sessions)
-    children = pl.concat(
-        [_named(summaries, files), _lookalikes(summaries, calls, sessions)]
-    ).filter(col("session") != col("parent"))
-    children = children.unique("session", keep="first", maintain_order=True)
-    summaries = _sharing_a_named_childs_pool(summaries, children, files)
-    summaries, unnamed = _pooled_with_unnamed_children(summaries, children, sessions)
-    children = pl.concat([children, unnamed])
-    pools = _with_descendants(children.select("session", "pool"), sessions)
-    calls = looked_up(calls, pools, "session").with_columns(pl.when(~col("is_quoted")).then("pool"))
-    calls = _with_their_summary(calls, summaries)
-    left = _reduced(looked_up(summaries, calls.select("call", "pool"), "call"), calls)
-    others = calls.filter(col("sums_up").is_null())
-    counted = pl.concat(
-        [others, left.select(*others.columns, "sums", "known_tokens")], how="diagonal"
+    """The calls that still count, and each `session` in a pool with its `parent`."""
+    calls = _with_default_pool(calls.with_row_index("call"), sessions)
+    summaries = _each_once(calls.filter("is_summary"))
+    named = _named_children(summaries, sessions, files)
+    unnamed = sessions.filter(
+        col("subagent") | ~col("inherits"), ~col("session").is_in(named["session"].implode())
+    ).drop_nulls("parent")
+    quotes = calls.filter("quoted")
+    summaries = _with_pool(summaries, named, unnamed, quotes)
+    pools = pl.concat([named.select("session", "pool"), _pooled(unnamed, summaries)])
+    calls = looked_up(calls, _with_descendants(pools, sessions), "session")
+    calls = calls.with_columns(
+        pl.when("quoted").then("default_pool").otherwise("pool").alias("pool")
     )
-    return counted.sort("call").drop("call"), children.drop("pool")
+    calls = _with_summed_at(calls, summaries)
+    others = calls.filter(col("is_summary").is_null())
+    summaries = calls.join(summaries.select("call", "stands_for"), on="call", maintain_order="left")
+    left = _reduced(summaries, pl.concat([others, summaries.drop("stands_for")]))
+    left = left.select(*others.columns, "stands_for", "known_tokens")
+    children = pools.select("session", of_row(sessions, "parent", "session"))
+    return pl.concat([others, left], how="diagonal").sort("call").drop("call"), children
 
 
-def _with_pool(summaries: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """`sums` is the pool that it stands for: a file's calls, one model's, or any child's."""
-    key = of_row(sessions, "key", "session")
-    of_model = pl.when(_is_entry).then(pl.format("{}:{}", key, col("model").fill_null("")))
-    any_child = key + ":children"
-    return summaries.with_columns(
-        sums=pool_named(pl.coalesce("child_file", of_model, any_child)),
-        any_child=pool_named(any_child),
+def lookalikes(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """Each `session` that ran just before a `parent`'s usage entry with its model and tokens.
+
+    Those may be one call's, the replies' so far, or all of the session's.
+    """
+    entries = calls.filter("is_summary", total_tokens > 0, purpose="subagent")
+    entries = entries.select("family", "model", *TOKENS, parent="session", reported="end")
+    ran = calls.filter(pl.lit(entries.height > 0)).select(
+        "session", "family", "model", "start", *TOKENS, is_reply=col("purpose").is_null()
     )
-
-
-def _named(summaries: pl.DataFrame, files: pl.DataFrame) -> pl.DataFrame:
-    named = summaries.sort("end").select(file="child_file", parent="session", pool="sums")
-    return named.join(files, on="file", maintain_order="left").select("session", "parent", "pool")
-
-
-def _sharing_a_named_childs_pool(
-    summaries: pl.DataFrame, children: pl.DataFrame, files: pl.DataFrame
-) -> pl.DataFrame:
-    """A session can go by two files' names, and has one pool."""
-    pools = files.join(children, on="session").group_by(child_file="file").agg(its=pl.min("pool"))
-    return looked_up(summaries, pools, "child_file").with_columns(sums=pl.coalesce("its", "sums"))
-
-
-def _lookalikes(
-    summaries: pl.DataFrame, calls: pl.DataFrame, sessions: pl.DataFrame
-) -> pl.DataFrame:
-    """Sessions that ran just before a usage entry, with its model and tokens in one call or all."""
-    entries = summaries.filter(_is_entry, total_tokens > 0).select(
-        "model", *TOKENS, "family", parent="session", pool="sums", reported="end"
+    replies = ran.filter("is_reply")
+    so_far = col(TOKENS).cum_sum().over("session")
+    runs = pl.concat(
+        [replies, replies.with_columns(so_far), ran.sort("start").with_columns(so_far)]
     )
-    replies = calls.filter(col("purpose").is_null() & (entries.height > 0)).select(
-        "session", "family", "model", "start", *TOKENS
-    )
-    runs = pl.concat([replies, replies.with_columns(col(TOKENS).cum_sum().over("session"))])
     age = col("reported") - col("start")
-    is_younger = of_row(sessions, "header", "session") >= of_row(sessions, "header", "parent")
     return (
         runs.join(entries, on=["family", "model", *TOKENS])
-        .filter(age.is_between(0, LOOKALIKE_MS), is_younger)
+        .filter(
+            age.is_between(0, JUST_BEFORE_MS), col("start") >= of_row(sessions, "began", "parent")
+        )
         .sort(age, "parent")
-        .select("session", "parent", "pool")
+        .select("session", "parent")
     )
 
 
-def _pooled_with_unnamed_children(
-    summaries: pl.DataFrame, children: pl.DataFrame, sessions: pl.DataFrame
-) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Sessions that name the parent and inherit nothing account for what no other does.
+def _with_default_pool(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    """For summaries and quoted replies, which alone speak of another session's calls."""
+    key = pl.when(col("is_summary") | col("quoted")).then(of_row(sessions, "key", "session"))
+    calls = calls.with_columns(common_pool=pool_named(key + ":children"))
+    return calls.with_columns(
+        default_pool=pl.coalesce(pool_named(col("child_file")), "common_pool")
+    )
 
-    One that lies in the parent's own folder is not the file that a summary misses.
+
+def _each_once(summaries: pl.DataFrame) -> pl.DataFrame:
+    """A run that is waited for again is reported again, perhaps in a fork."""
+    is_new = ~_has_file | pl.struct("family", "fingerprint").is_first_distinct()
+    return summaries.sort("end", maintain_order=True).filter(is_new)
+
+
+def _named_children(
+    summaries: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame
+) -> pl.DataFrame:
+    """Each `session` and `file`, with the `pool` of the first summary that names it."""
+    names = pl.coalesce("named_files", pl.concat_list("child_file"))
+    naming = summaries.select(file=names, pool="default_pool").explode("file")
+    found = naming.join(files, on="file", maintain_order="left")
+    found = found.filter(of_row(sessions, "subagent", "session"))
+    return found.unique("session", keep="first", maintain_order=True)
+
+
+def _with_pool(
+    summaries: pl.DataFrame, named: pl.DataFrame, unnamed: pl.DataFrame, quotes: pl.DataFrame
+) -> pl.DataFrame:
+    """Adds `stands_for`: its pool, and then those that its children are in when they come alone.
+
+    A file that is missing may have been moved or quoted, and so be in the common pool.
     """
-    unnamed = sessions.filter(
-        ~col("inherits"), ~col("session").is_in(children["session"].implode())
-    ).select("session", "parent", "header", lies_below=col("place").str.contains("/[^\n]*$"))
-    firsts = unnamed.group_by(session="parent").agg(
-        eldest=pl.min("header"), eldest_elsewhere=col("header").filter(~col("lies_below")).min()
+    is_missing = ~col("default_pool").is_in(
+        pl.concat([named["pool"], quotes["default_pool"]]).implode()
     )
-    has_file = col("child_file").is_not_null()
-    is_open = ~col("sums").is_in(children["pool"].implode())
-    has_a_child = pl.when(has_file).then("eldest_elsewhere").otherwise("eldest") <= col("end")
-    summaries = looked_up(summaries, firsts, "session").with_columns(pooled=is_open & has_a_child)
+    has_strays = col("session").is_in(unnamed.filter(~col("lies_below"))["parent"].implode())
+    has_strays |= col("common_pool").is_in(quotes["default_pool"].implode())
+    of_files = named.unique("file", keep="first").select(child_file="file", childs_pool="pool")
+    pool = pl.coalesce(
+        "childs_pool", pl.when(is_missing & has_strays).then("common_pool"), "default_pool"
+    )
+    alone = (
+        col("named_files").list.eval(pool_named(pl.element())).fill_null(pl.lit([], pl.List(TEXT)))
+    )
+    names = pl.concat_list(pool, "default_pool", alone).list.unique(maintain_order=True)
+    return looked_up(summaries, of_files, "child_file").with_columns(stands_for=names)
+
+
+def _pooled(unnamed: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
+    """The children that began before a summary in their parent's common pool.
+
+    One that lies in the parent's own folder has not been moved, so it is no missing file.
+    """
     lasts = (
-        summaries.filter("pooled")
-        .group_by(parent="session", pool="any_child")
-        .agg(last=pl.max("end"), last_with_no_file=col("end").filter(~has_file).max())
+        summaries.filter(own_pool == col("common_pool"))
+        .group_by(parent="session", pool="common_pool")
+        .agg(last=pl.max("end"), last_with_no_file=col("end").filter(~_has_file).max())
     )
     until = pl.when("lies_below").then("last_with_no_file").otherwise("last")
-    found = unnamed.join(lasts, on="parent").filter(col("header") <= until)
-    return (
-        summaries.with_columns(sums=pl.when("pooled").then("any_child").otherwise("sums")),
-        found.select("session", "parent", "pool"),
-    )
+    return unnamed.join(lasts, on="parent").filter(col("header") <= until).select("session", "pool")
 
 
 def _with_descendants(pools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
@@ -127,15 +143,15 @@ def _with_descendants(pools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFra
     return pools
 
 
-def _with_their_summary(calls: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
+def _with_summed_at(calls: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
     """A child's call is in the next summary of its pool."""
-    stamps = summaries.select(pool="sums", reported="end", next_summary="summary").sort("reported")
+    times = summaries.select(pool=own_pool, reported="end", next_summary="summed_at")
     found = (
-        calls.filter(col("pool").is_not_null())
-        .select("call", "pool", "start")
+        calls.select("call", "pool", "start")
+        .drop_nulls("pool")
         .sort("start")
         .join_asof(
-            stamps,
+            times,
             left_on="start",
             right_on="reported",
             by="pool",
@@ -144,14 +160,15 @@ def _with_their_summary(calls: pl.DataFrame, summaries: pl.DataFrame) -> pl.Data
         )
     )
     calls = looked_up(calls, found.select("call", "next_summary"), "call")
-    return calls.with_columns(summary=pl.coalesce("summary", "next_summary")).drop("next_summary")
+    return calls.with_columns(pl.coalesce("summed_at", "next_summary")).drop("next_summary")
 
 
 def _reduced(summaries: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """A child counts whole if it began before a summary, so its late calls go to the last one."""
+    """Calls from just after a pool's last summary count as in it: clocks and writes can lag."""
     amounts = {"tokens": total_tokens, "picodollars": picodollars.cast(pl.Int64, strict=False)}
-    lasts = summaries.group_by(pool="sums").agg(last=pl.max("end"))
+    lasts = summaries.group_by(pool=own_pool).agg(last=pl.max("end"))
     known = calls.select("pool", "start", *TOKENS, **amounts).join(lasts, on="pool")
+    known = known.filter(col("start") <= col("last") + JUST_BEFORE_MS)
     known = known.with_columns(start=pl.min_horizontal("start", "last"))
     summaries = with_known(summaries.with_columns(**amounts), known, _AMOUNTS)
     left = {name: unaccounted(col(name), col(f"known_{name}")) for name in _AMOUNTS}

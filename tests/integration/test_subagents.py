@@ -77,6 +77,17 @@ def test_the_report_and_the_backend_equal_the_bill(new_machine, model, run, reco
         assert_report_is_the_bill(pi, path)
 
 
+def test_a_finished_run_that_is_waited_for_again(machine, model):
+    pi = delegate(machine, model, RUNS["background"][0], True)
+    [run] = machine.sessions.glob("*/*/*/run-0")
+    again = json.dumps(["bg_wait", {"id": run.parent.name}])
+    pi.ask(f"Call {again}", "-e", EXTENSION, "--continue")
+    [parent] = machine.sessions.glob("*/*.jsonl")
+    assert parent.read_text().count('"completions"') == 2
+    for paths in ([], [parent], [recordings(machine, 2)]):
+        assert_report_is_the_bill(pi, *paths)
+
+
 def test_a_parent_with_no_file(machine, model):
     pi = delegate(machine, model, RUNS["background"][0], True, "--no-session")
     assert_report_is_the_bill(pi)
