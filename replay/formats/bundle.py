@@ -156,21 +156,21 @@ def _inflated_size(parquet: bytes) -> int:
     return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
 
 
-def _hex(name: str, digits: int) -> pl.Expr:
-    return pl.col(name).str.contains(f"^[0-9a-f]{{{digits}}}$")
+def _hex(text: pl.Expr, digits: int) -> pl.Expr:
+    return text.str.contains(f"^[0-9a-f]{{{digits}}}$")
 
 
 _well_formed = pl.all_horizontal(
-    _hex("trace_id", 32),
-    _hex("span_id", 16),
-    _hex("parent_span_id", 16).fill_null(True),
-    _hex("linked_trace_id", 32).fill_null(True),
-    _hex("linked_span_id", 16).fill_null(True),
-    _hex("pool", 32).fill_null(True),
+    _hex(pl.col("trace_id"), 32),
+    _hex(pl.col("span_id"), 16),
+    _hex(pl.col("parent_span_id"), 16).fill_null(True),
+    _hex(pl.col("linked_trace_id"), 32).fill_null(True),
+    _hex(pl.col("linked_span_id"), 16).fill_null(True),
+    _hex(pl.col("pool"), 32).fill_null(True),
     pl.col("stands_for")
-    .list.join(" ", ignore_nulls=False)
-    .str.contains("^[0-9a-f ]+$")
-    .fill_null(pl.col("stands_for").is_null()),
+    .list.eval(_hex(pl.element(), 32).fill_null(False))
+    .list.all()
+    .fill_null(True),
     pl.col("kind").is_in(table.KINDS),
     pl.col("agent").is_in(list(AGENTS)),
     pl.col("session_id").is_not_null(),

@@ -47,19 +47,19 @@ class Parser(Generic[T]):
             return self._decoder.decode(data)
         except (ValueError, RecursionError):
             text = data if isinstance(data, str) else bytes(data).decode(errors="replace")
-            return next(filter(None, map(self._lenient, _whole_objects(text))), None)
+            return next(filter(None, map(self.from_value, _whole_objects(text))), None)
 
     def _line_by_line(self, block: bytes, first: int, torn: list[int]) -> Iterator[T]:
         for number, line in enumerate(block.split(b"\n"), first):
             try:
                 yield self._decoder.decode(line)
             except (ValueError, RecursionError):
-                found = [self._lenient(o) for o in _whole_objects(line.decode(errors="replace"))]
+                found = [self.from_value(o) for o in _whole_objects(line.decode(errors="replace"))]
                 yield from filter(None, found)
                 if None in found:
                     torn.append(number)
 
-    def _lenient(self, entry: Any) -> T | None:
+    def from_value(self, entry: Any) -> T | None:
         """Decode again and again, each time without the field that was objected to."""
         for _ in range(MAX_ODD_FIELDS if entry is not None else 0):
             try:

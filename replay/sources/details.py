@@ -68,7 +68,7 @@ class Details:
         """Below a child's `file`, only whole replies matter: the rest is that child's affair."""
         fields = node if isinstance(node, dict) else {}
         if fields.get("role") == "assistant":
-            if (reply := _MESSAGE.one(msgspec.json.encode(fields))) and reply.usage:
+            if (reply := _MESSAGE.from_value(fields)) and reply.usage:
                 self.replies.append((file, reply))
             return
         fields = {} if file else fields
@@ -117,6 +117,6 @@ def _containers_in(node: object) -> Iterator[object]:
 def _usage_in(fields: dict[str, Any]) -> Usage | None:
     """None for one with no tokens."""
     stated = fields.get("usage")
-    usage = _USAGE.one(msgspec.json.encode(stated)) if isinstance(stated, dict) else None
+    usage = _USAGE.from_value(stated) if isinstance(stated, dict) else None
     counts = usage and (usage.input, usage.output, usage.cache_read, usage.cache_write)
     return usage if counts and any(counts) else None

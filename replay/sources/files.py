@@ -8,7 +8,6 @@ from typing import IO, Any
 
 from replay.errors import Unreadable, cause
 from replay.formats import recording
-from replay.sources.columns import Keep, Puller
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import (
     JOURNAL_SUFFIX,
@@ -19,6 +18,7 @@ from replay.sources.discovery import (
     storable,
 )
 from replay.sources.inflating import Inflating
+from replay.sources.puller import Keep, Puller
 from replay.sources.recording import read_recording
 from replay.sources.session_file import read_session_file
 

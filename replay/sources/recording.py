@@ -6,8 +6,8 @@ from itertools import islice
 from replay.agents import AGENTS, PI
 from replay.formats.recording import FORMAT, PAYLOAD, Payload, RawEvent, check_format
 from replay.formats.session import Entry, milliseconds
-from replay.sources.columns import Keep, Puller
 from replay.sources.headers import header_row
+from replay.sources.puller import Keep, Puller
 
 EVENTS_AT_A_TIME = 2000
 _STARTS = ("session_start", "session_switch", "session_branch")

@@ -9,8 +9,8 @@ from replay.errors import Unreadable
 from replay.formats.jsonl import Parser
 from replay.formats.session import Entry
 from replay.model.identity import UUID
-from replay.sources.columns import Keep, Puller
 from replay.sources.headers import header_row, place_of, time_in_name
+from replay.sources.puller import Keep, Puller
 
 NEWEST_FORMAT = 3
 _ENTRIES = Parser(Entry)

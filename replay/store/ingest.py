@@ -13,9 +13,9 @@ from replay.model.identity import trace_id
 from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
-from replay.sources.columns import Puller
 from replay.sources.content import ContentPolicy
 from replay.sources.files import SourceFile
+from replay.sources.puller import Puller
 from replay.store.packing import pack
 from replay.store.records import Copy, FileResult, Part, id_of
 

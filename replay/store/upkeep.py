@@ -31,7 +31,7 @@ def with_orphans(catalog: Catalog, parts: Parts) -> list[str]:
 
 
 def _copies_in(parts: Parts, name: str) -> list[Copy]:
-    """None, for a damaged part."""
+    """A damaged part gives none."""
     from replay.store.packing import copies_in
 
     try:
@@ -57,19 +57,16 @@ def drop_damaged(
             catalog.forget_files(copy.path for copy in held)
             catalog.drop_copies(held)
             catalog.forget_parts([name])
-        file, orphans = parts.folder / name, _without_a_successor(catalog, held)
-        lost = {c.path for c in orphans if c.path not in readable}
-        lost |= {
-            f"earlier calls in {c.path}" for c in held if c.form == "remains" and file.exists()
-        }
-        if not held and file.exists():
-            lost = {"any session whose file is gone"}
-        if lost and file.exists():
-            file.rename(file.with_suffix(".damaged"))
+        file = parts.folder / name
+        lost = {c.path for c in _without_a_successor(catalog, held) if c.path not in readable}
+        if file.exists():  # else a later catalog may have merged it away
+            lost |= {f"earlier calls in {copy.path}" for copy in held if copy.form == "remains"}
+            lost |= set() if held else {"any session whose file is gone"}
+            if lost:
+                file.rename(file.with_suffix(".damaged"))
         file.unlink(missing_ok=True)
-        yield from (
-            f"{file} was damaged, and held the only copy of {what}" for what in sorted(lost)
-        )
+        for what in sorted(lost):
+            yield f"{file} was damaged, and held the only copy of {what}"
 
 
 def _without_a_successor(catalog: Catalog, copies: list[Copy]) -> list[Copy]:

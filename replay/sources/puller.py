@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
-import polars as pl
 
 from replay.agents import Agent
 from replay.formats.jsonl import Parser
@@ -22,59 +21,19 @@ from replay.formats.session import (
     Usage,
     milliseconds,
 )
-from replay.model.columns import Columns
 from replay.model.entries import SCHEMAS, Entries
 from replay.model.error_kinds import MAX_ERROR_TEXT
 from replay.sources.charges import Charge, charge_of_entry, charges_of_result
 from replay.sources.details import PLAIN_TOOLS, Details, Name
 from replay.sources.headers import agent_id_in
+from replay.sources.table import Table
 
 #: Lets content through the privacy gate. Without one, no content is kept.
 Keep = Callable[[str], str] | None
-#: Python's objects take many times the room of a frame's cells.
-MAX_LOOSE_ROWS = 50_000
 
 _NO_USAGE = Usage(cost=Cost())
 _MARKER, _TASK = Parser(Marker), Parser(TaskDetails)
 _ARGUMENTS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-
-
-class Table:
-    def __init__(self, schema: Columns) -> None:
-        self.height = 0
-        self._schema = schema
-        self._frames: list[pl.DataFrame] = []
-        self._loose: dict[str, list[Any]] = {name: [] for name in schema}
-        self._loose_rows = 0
-
-    def add(self, **columns: Sequence[Any]) -> None:
-        """A column that is not given is null."""
-        nulls = [None] * len(next(iter(columns.values())))
-        for name, values in self._loose.items():
-            values += columns.get(name, nulls)
-        self.height += len(nulls)
-        self._loose_rows += len(nulls)
-        if self._loose_rows > MAX_LOOSE_ROWS:
-            self._freeze()
-
-    def add_row(self, **cells: object) -> None:
-        self.add(**{name: [cell] for name, cell in cells.items()})
-
-    def frame(self) -> pl.DataFrame:
-        self._freeze()
-        return pl.concat(self._frames, rechunk=True)
-
-    def _freeze(self) -> None:
-        columns = [_series(name, self._loose[name], dtype) for name, dtype in self._schema.items()]
-        self._frames.append(pl.DataFrame(columns))
-        self._loose, self._loose_rows = {name: [] for name in self._schema}, 0
-
-
-def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
-    """Half of the columns are all null, and those need no look at each value."""
-    if len(values) > 1000 and not any(values) and values.count(None) == len(values):
-        return pl.Series(name, dtype=dtype).clear(len(values))
-    return pl.Series(name, values, dtype)
 
 
 class Puller:
