@@ -47,8 +47,10 @@ class Changes:
 def read_in_chunks(
     policy: ContentPolicy, workers: "Workers", watcher: Watcher, files: Files
 ) -> Iterator[tuple[list[FileResult], list[Part]]]:
+    # With content, what waits to be written is many times larger.
+    chunks = list(_chunks(files, CHUNK_BYTES // 2 if policy.forms else CHUNK_BYTES))
     with watcher.stage("Reading", len(files)) as advance:
-        for results, parts in workers.parse(partial(_ingest, policy), list(_chunks(files))):
+        for results, parts in workers.parse(partial(_ingest, policy), chunks):
             yield results, parts
             import_module("polars")  # it is needed next, so load it while the workers read
             advance(len(results))
@@ -61,7 +63,7 @@ def _ingest(policy: ContentPolicy, files: Files) -> tuple[list[FileResult], list
     return ingest(policy, files)
 
 
-def _chunks(files: Files) -> Iterator[Files]:
+def _chunks(files: Files, most: int) -> Iterator[Files]:
     """Names begin with the time, so this order puts sessions of the same days in one part."""
     weights = {
         file: FILE_OVERHEAD + size_of(file[1]) * (8 if file[0].endswith((".gz", ".zip")) else 1)
@@ -72,7 +74,7 @@ def _chunks(files: Files) -> Iterator[Files]:
         chunk.append(file)
         size, left = size + weight, left - weight
         # They shrink towards the end, so that no worker is left with a large one.
-        if size >= min(CHUNK_BYTES, max(CHUNK_BYTES // 2, left // 3)):
+        if size >= min(most, max(most // 2, left // 3)):
             yield chunk
             chunk, size = [], 0
     if chunk:
