@@ -1,6 +1,6 @@
 """Has a release write the homes that later ones must open.
 
-    python -m tests.released.write CHECKOUT_OF_THE_RELEASE tests/released/format-N
+    python -m tests.released.write CHECKOUT_OF_THE_RELEASE tests/released/format-N plain ...
 
 It works in /home/dev, which must not exist, so that no path of a real machine gets in.
 """
@@ -14,7 +14,7 @@ from tests.integration.test_recorder import events_of, play, without_python
 from tests.integration.tools import recordings
 from tests.support.backend import Backend, hang_up, stored_then
 from tests.support.machine import CASES, SCENARIOS, Machine
-from tests.support.sessions import DAY, HOUR, START, Session
+from tests.support.sessions import DAY, HOUR, START, Session, write_many
 
 HOME = Path("/home/dev")
 SEEN = ("trace", "id", "parent", "name", "start")
@@ -112,8 +112,20 @@ def miscounted(user, folder):
     user.save(folder, user.total())
 
 
+def second_project(user, folder):
+    """Formats 1 and 2 took the traces of `trial` for those of `prod`, which stayed empty."""
+    write_many(user.sessions, 2)
+    user.upload("--destination", "trial", FI_PROJECT_NAME="trial")
+    assert user.upload("--destination", "prod", FI_PROJECT_NAME="prod")["sent"] == 0
+    total = user.total()
+    for unneeded in user.data.glob("ledgers/trial-*"):
+        unneeded.unlink()
+    shutil.rmtree(user.data / "store")
+    user.save(folder, total)
+
+
 if __name__ == "__main__":
-    for write in (plain, miscounted):
+    for write in (globals()[name] for name in sys.argv[3:]):
         assert not HOME.exists()
         try:
             write(User(Path(sys.argv[1]).resolve()), Path(sys.argv[2], write.__name__))
