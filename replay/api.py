@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from replay.config import Config
-from replay.deliver.terms import RETRY_SECONDS, SETTLE_MINUTES, Terms
+from replay.deliver import backends
+from replay.deliver.options import RETRY_SECONDS, SET_ASIDE_CHOICES, SETTLE_MINUTES, UploadOptions
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import AnyPath, Job, Options, start
 from replay.output import check_output
@@ -23,8 +24,8 @@ from replay.rollup.usage import parse_keys
 if TYPE_CHECKING:
     import polars as pl
 
-    from replay.deliver.account import Account
     from replay.deliver.export import Export
+    from replay.deliver.result import UploadResult
     from replay.deliver.verify import Verification
 
 __all__ = [
@@ -74,7 +75,7 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     """Every span that an upload would send if all were final, held in memory at once."""
     import polars as pl
 
-    from replay.deliver.outgoing import outgoing
+    from replay.deliver.select import outgoing
     from replay.model.spans import SCHEMA, in_order
 
     with start(paths, options) as job:
@@ -88,7 +89,7 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
 
 def upload(
     *paths: AnyPath,
-    to: str = "futureagi",
+    to: str = backends.DEFAULT,
     destination: str | None = None,
     dry_run: bool = False,
     list_fields: bool = False,
@@ -97,23 +98,38 @@ def upload(
     resend: bool = False,
     include_live: bool = False,
     same_account: bool = False,
+    read_back: bool | None = None,
+    set_aside: str | None = None,
     **options: Unpack[Options],
-) -> "Account":
-    """Sends what the destination lacks. Check the account's `exit_code` and `problems`."""
+) -> "UploadResult":
+    """Sends what the destination lacks. Check the result's `exit_code` and `problems`."""
     from replay.deliver import upload as uploading
-    from replay.deliver.destination import destination_of
 
-    target = destination_of(_config_in(options), to, destination)
+    backend = backends.configured(to, _config_in(options))
     if not dry_run:
-        target.require_complete()
-    terms = Terms(settle, retry_for, include_live, same_account, resend, dry_run, list_fields)
+        backend.require_complete()
+    if set_aside not in (None, *SET_ASIDE_CHOICES):
+        raise UsageError(f"set_aside is {set_aside!r}. Accepted: {', '.join(SET_ASIDE_CHOICES)}")
+    how = UploadOptions(
+        destination=destination,
+        settle=settle,
+        retry_for=retry_for,
+        include_live=include_live,
+        same_account=same_account,
+        read_back=read_back,
+        resend=resend,
+        set_aside=set_aside,
+        dry_run=dry_run,
+        list_fields=list_fields,
+    )
     with start(paths, options) as job:
-        return uploading.upload(job, target, terms)
+        return uploading.upload(job, backend, how)
 
 
 def verify(
     *paths: AnyPath,
     repair: bool = False,
+    to: str = backends.DEFAULT,
     destination: str | None = None,
     settle: float = SETTLE_MINUTES,
     retry_for: float = RETRY_SECONDS,
@@ -121,15 +137,14 @@ def verify(
     same_account: bool = False,
     **options: Unpack[Options],
 ) -> "Verification":
-    """Asks Future AGI what it has stored, and with `repair` sends what is missing."""
+    """Asks the backend what it has stored, and with `repair` sends what is missing."""
     from replay.deliver import verify as verifying
-    from replay.deliver.destination import destination_of
 
-    target = destination_of(_config_in(options), name=destination)
-    verifying.require_readable(target)
-    terms = Terms(settle, retry_for, include_live, same_account)
+    backend = backends.configured(to, _config_in(options))
+    verifying.require_readable(backend)
+    how = UploadOptions(destination, settle, retry_for, include_live, same_account)
     with start(paths, options) as job:
-        return verifying.verify(job, target, terms, repair)
+        return verifying.verify(job, backend, how, repair)
 
 
 def export(

@@ -5,7 +5,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,13 @@ from replay import api
 from replay.agents import AGENTS
 from replay.agents.folders import usual_places
 from replay.config import Config
-from replay.deliver.account import Account
-from replay.deliver.destination import Destination, destination_of
-from replay.deliver.ledger import Ledger, State
+from replay.deliver import backends
+from replay.deliver.backends.base import Backend
+from replay.deliver.destination import Destination
+from replay.deliver.ledger import State
 from replay.deliver.live import live_stays
+from replay.deliver.options import UploadOptions
+from replay.deliver.result import UploadResult
 from replay.errors import ReplayError, cause
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
@@ -31,14 +34,15 @@ LOW_DISK_BYTES = 10 << 20
 
 
 def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[str, Any]:
-    destination = destination_of(config, to, name)
+    backend = backends.configured(to, config)
     slots = [slot_of(config, agent, project) for agent in AGENTS for project in (None, Path.cwd())]
     slots = [slot for slot in dict.fromkeys(slots) if slot.is_ours]
-    problems = [*_recorder_problems(config, slots), *_setup_problems(config, destination)]
-    account = None
+    problems = [*_recorder_problems(config, slots), *_setup_problems(config, backend)]
+    result = None
     try:
-        account = api.upload(to=to, destination=name, dry_run=True, config=config, watcher=watcher)
-        problems += _delivery_problems(config, destination, account)
+        result = api.upload(to=to, destination=name, dry_run=True, config=config, watcher=watcher)
+        with Destination(config, backend, UploadOptions(name), watcher) as destination:
+            problems += _delivery_problems(config, destination, result)
     except (ReplayError, OSError, sqlite3.OperationalError) as error:
         problems += [(cause(error), "Put that right, and run `replay status` again")]
     if (last := last_run.load(config)) and last["exit_code"]:
@@ -46,22 +50,22 @@ def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[
         problems += [
             (f"The last upload failed: {why}", "Run `replay upload` to see if it still does")
         ]
-    searched = account.intake.searched if account else usual_places(config, ()).roots
+    searched = result.intake.searched if result else usual_places(config, ()).roots
     return {
         "home": str(config.home),
         "folders": [{"path": folder, "exists": os.path.isdir(folder)} for folder in searched],
-        "files": account.intake.files if account else 0,
-        "sessions": account.sessions if account else 0,
+        "files": result.intake.files if result else 0,
+        "sessions": result.sessions if result else 0,
         "recorder": {
             "installed": [{"agent": slot.agent, "path": str(slot.path)} for slot in slots],
             "recordings": len(list(config.recordings.glob("*.parquet"))),
             "open_journals": len(open_journals(config)),
         },
-        "destination": repr(destination),
-        "pending_spans": account.sent if account else 0,
-        "excluded_sessions": account.excluded_sessions if account else 0,
-        "held_back": account.held_back if account else 0,
-        "traced_live": account.traced_live if account else 0,
+        "destination": str(backend),
+        "pending_spans": result.sent if result else 0,
+        "excluded_sessions": result.excluded_sessions if result else 0,
+        "held_back": result.held_back if result else 0,
+        "traced_live": result.traced_live if result else 0,
         "last_run": last,
         "problems": [{"problem": problem, "fix": fix} for problem, fix in problems],
     }
@@ -101,10 +105,10 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
             yield f"On {when:%F at %R} the recorder {note['problem']}", fix
 
 
-def _setup_problems(config: Config, destination: Destination) -> Iterator[Problem]:
-    if destination.missing:
+def _setup_problems(config: Config, backend: Backend) -> Iterator[Problem]:
+    if backend.missing:
         yield (
-            f"Not set: {', '.join(destination.missing)}",
+            f"Not set: {', '.join(backend.missing)}",
             "Needed to upload only. Or add --to otlp",
         )
     omp_sends_to = config.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or config.get(
@@ -112,9 +116,9 @@ def _setup_problems(config: Config, destination: Destination) -> Iterator[Proble
     )
     exports = omp_sends_to and not config.flag("OTEL_SDK_DISABLED")
     with suppress(ValueError):
-        same = urlsplit(omp_sends_to or "").netloc == urlsplit(destination.url).netloc
-        # With --to otlp the variable is ours, and says nothing unless omp is here to read it too.
-        if exports and same and (destination.is_future_agi or "omp" in agents_found(config)):
+        same = urlsplit(omp_sends_to or "").netloc == urlsplit(backend.url).netloc
+        # Where the variable is ours too, it says nothing unless omp is here to read it.
+        if exports and same and (not backend.shares_omp_variables or "omp" in agents_found(config)):
             yield (
                 "omp's built-in OpenTelemetry export would send to the same backend in this shell",
                 "Start omp with OTEL_SDK_DISABLED=true, or upload with --agent pi",
@@ -122,27 +126,29 @@ def _setup_problems(config: Config, destination: Destination) -> Iterator[Proble
 
 
 def _delivery_problems(
-    config: Config, destination: Destination, account: Account
+    config: Config, destination: Destination, result: UploadResult
 ) -> Iterator[Problem]:
-    for problem in account.all_problems:
+    for problem in result.all_problems:
         yield problem, "Mend the file, or move it away"
-    if destination.is_future_agi:
+    if destination.backend.has_live_extension:
         for stay in live_stays(config, [os.getcwd()]):
             if stay.until is None:
                 yield (
                     f"The live extension is installed at {stay.path}. What it traces is left out",
                     "Remove it to let replay send everything, or keep both",
                 )
-    with closing(Ledger(destination.ledger_file(config))) as ledger:
-        if count := ledger.count(State.DOUBT):
-            yield f"{count:,} spans are in doubt", "The next upload takes them up"
-        if account.rejected_earlier:
-            yield (
-                f"{account.rejected_earlier:,} spans were rejected: {ledger.last_rejection()}",
-                "Once it would take them, run `replay verify --repair`",
-            )
-        if not destination.missing and ledger.knows_other_credentials(destination.headers):
-            yield (
-                "The credentials have changed",
-                "Run `replay upload`. It asks if it cannot tell why",
-            )
+    ledger = destination.ledger
+    if count := ledger.spans_in(State.DOUBT):
+        yield f"{count:,} spans are in doubt", "The next upload takes them up"
+    if result.set_aside:
+        yield (
+            f"{result.set_aside:,} spans were twice in doubt: {ledger.last_note(State.SET_ASIDE)}",
+            "If they are missing, upload with `--set-aside resend`, or else `--set-aside dismiss`",
+        )
+    if result.rejected_earlier:
+        yield (
+            f"{result.rejected_earlier:,} spans were rejected: {ledger.last_note(State.REJECTED)}",
+            "Once it would take them, upload with `--set-aside resend`",
+        )
+    if not destination.backend.missing and (question := destination.question()):
+        yield "The next upload will stop and ask", question[0].upper() + question[1:]

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from tests.support import backend as faults
-from tests.support.backend import status, stored_then
-from tests.support.sessions import Session, write_many
+from tests.support.backend import status, stored_late, stored_then
+from tests.support.sessions import Session, write_long, write_many
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ STOPS = {
     "not OTLP (text/html)": faults.portal,
     "not OTLP (application/json)": status(200, b'{"login":true}', Content_Type="application/json"),
     "configuration": status(400, b"project lookup failed"),
-    "404": status(404),
+    "FI_OTLP_ENDPOINT=http://HOST:4318": status(404),
 }
 
 
@@ -92,6 +92,9 @@ def test_a_refused_span_is_set_aside(machine, backend, tokens):
     assert [machine.upload()["rejected_earlier"] for _ in range(2)] == [1, 1]
     assert len(backend.posts) == requests
     assert "bad span" in machine.run("status").stdout
+    backend.fault = None
+    assert machine.upload("--set-aside", "resend")["sent"] == 1
+    assert (machine.upload()["rejected_earlier"], backend.tokens) == (0, tokens + 1000)
 
 
 @pytest.mark.parametrize("accepted_first", [0, 1])
@@ -110,42 +113,100 @@ def test_a_partial_success_is_not_sent_again(machine, backend, tokens):
     assert len(backend.spans) == 27
 
 
-DOUBTS = [status(502), status(504), faults.hang_up, faults.cut_off, faults.drip]
+DOUBTS = [*map(status, (408, 502, 503, 504)), faults.hang_up, faults.cut_off, faults.drip]
 
 
 @pytest.mark.parametrize("fault", [*DOUBTS, *map(stored_then, DOUBTS)])
 def test_a_doubt_is_settled_by_reading_back(machine, backend, tokens, fault):
     backend.fail_next(fault)
-    account = machine.reading_back().upload(FI_OTLP_TIMEOUT_MS=1500)
+    account = machine.reading_back().upload(FI_OTLP_TIMEOUT_MS=1000)
     assert (account["sent"], account["in_doubt"]) == (28, 0)
     assert len(backend.spans) == 28
 
 
-def test_a_doubt_is_read_no_sooner_than_15_seconds_later(machine, backend, tokens):
+def test_a_doubt_that_is_stored_late_is_waited_for(machine, backend, tokens):
+    """With the real waits, and the real 5 seconds of the backend's buffer."""
     backend.flush_after = 5
-    backend.fail_next(stored_then(status(504)))
-    machine.upload(FI_BASE_URL=backend.url)
-    sent = backend.posts[0]
-    later = [r["at"] for r in backend.reads if r["trace"] == sent["spans"][0]["trace"]][2:]
-    assert min(later) - sent["at"] >= 15
-    assert backend.tokens == tokens
+    backend.fail_next(lambda *_: False, stored_late(12, status(504)))
+    assert machine.upload(FI_BASE_URL=backend.url)["sent"] == 28
+    assert len(backend.spans) == 28
 
 
-@pytest.mark.parametrize("reads_fail", [False, True])
-def test_a_doubt_that_cannot_be_read_is_sent_again_and_told(machine, backend, tokens, reads_fail):
-    if reads_fail:
-        machine.reading_back()
+@pytest.mark.parametrize("version", ["august", "newer"])
+def test_a_long_session_that_is_always_stored_but_answered_504(machine, backend, version):
+    tokens, backend.views.version = write_long(machine.sessions, 300), version
+    backend.fault = stored_then(status(504))
+    result = machine.upload("--retry-for", "20", FI_BASE_URL=backend.url)
+    assert (result["sent"], result["in_doubt"]) == (1801, 0)
+    assert (backend.tokens, len(backend.spans)) == (tokens, 1801)
+
+
+def test_a_doubt_waits_while_it_cannot_be_read(machine, backend, tokens):
+    def fail_from_now_on(handler, spans):
         backend.read_fault = status(500)
+        return handler.reply(502)
+
+    backend.fail_next(stored_then(fail_from_now_on))
+    for _ in range(2):
+        result = machine.reading_back().upload("--retry-for", "0", "--quiet", code=75)
+        assert (result["in_doubt"], backend.tokens) == (7, tokens)
+    backend.read_fault = None
+    assert (machine.upload()["in_doubt"], backend.tokens) == (0, tokens)
+
+
+def test_a_doubt_that_cannot_be_read_is_sent_again_and_told(machine, backend, tokens):
     backend.fail_next(status(502))
     done = machine.run("upload", "--quiet")
     assert "In doubt" in done.stdout and " 7 (" in done.stdout
     assert backend.tokens == tokens
+    assert all(post["spans"] for post in backend.posts)
 
 
-def test_doubts_without_end_mean_try_later(machine, backend, tokens):
+def test_an_outage_uses_up_no_attempt(machine, backend, tokens):
     backend.fault = status(502)
-    machine.upload("--retry-for", "0", code=75)
-    assert len(backend.posts) == 3
+    for _ in range(4):
+        assert machine.upload("--retry-for", "0", code=75)["set_aside"] == 0
+    assert sum(bool(post["spans"]) for post in backend.posts) == 4
+    backend.fault = None
+    machine.upload()
+    assert backend.tokens == tokens
+
+
+@pytest.mark.parametrize("empty_request", [lambda *_: False, status(400, b"no spans found")])
+@pytest.mark.parametrize(("choice", "copies"), [("resend", 3), ("dismiss", 2)])
+def test_a_second_doubt_is_set_aside(machine, backend, empty_request, choice, copies):
+    write_many(machine.sessions, 1)
+    backend.fault = lambda handler, spans: (
+        stored_then(faults.hang_up) if spans else empty_request
+    )(handler, spans)
+    assert "--set-aside resend" in machine.upload(code=1)["problems"][0]
+    assert [len(post["spans"]) for post in backend.posts] == [7, 0, 7]
+    backend.fault = None
+    write_many(machine.sessions, 2)
+    later = machine.upload("--quiet")
+    assert (later["sent"], later["set_aside"], later["in_doubt"]) == (7, 7, 7)
+    assert "twice in doubt" in machine.run("status").stdout
+    machine.upload("--set-aside", choice)
+    assert machine.run("upload", "--quiet").stdout == ""
+    assert backend.tokens == 4 + 2 * copies
+
+
+def test_a_backend_that_answers_in_11_seconds_is_waited_for(machine, backend):
+    tokens, backend.fault = write_many(machine.sessions, 1), faults.answers_after(11)
+    assert [machine.upload()["sent"] for _ in range(2)] == [7, 0]
+    assert backend.tokens == tokens
+
+
+def test_a_backend_that_always_answers_too_late_gets_no_more_copies(machine, backend):
+    tokens, backend.fault = write_many(machine.sessions, 1), faults.answers_after(2)
+    for _ in range(3):
+        result = machine.upload("--retry-for", "2", code=75, FI_OTLP_TIMEOUT_MS=1000)
+    assert "silence for 1 s" in result["problems"][0] and backend.tokens == tokens
+
+
+def test_a_429_that_says_when_is_no_quota(machine, backend, tokens):
+    backend.fail_next(status(429, Retry_After=1))
+    assert machine.upload()["sent"] == 28
 
 
 def stalled(machine, backend):
@@ -168,7 +229,7 @@ def test_a_killed_run_is_finished_by_the_next(machine, backend, tokens):
     assert len(backend.spans) == 28
 
 
-@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_leaves_nothing_in_doubt(machine, backend, tokens, interruption):
     process, release = stalled(machine, backend)
     process.send_signal(interruption)
@@ -213,13 +274,15 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(machine, backend, toke
     assert backend.tokens == tokens
 
 
-def test_requests_that_always_fail_block_no_other(machine, backend):
-    write_many(machine.sessions, 8)
+@pytest.mark.parametrize(("reads", "code"), [(False, 1), (True, 75)])
+def test_requests_that_always_fail_block_no_other(machine, backend, reads, code):
+    write_many((machine.reading_back() if reads else machine).sessions, 8)
     oldest = {f"{n:012x}" for n in (6, 7, 8)}
     backend.fault = lambda handler, spans: (
-        spans[0]["attributes"]["session.id"][-12:] in oldest and handler.reply(500)
+        any(span["attributes"]["session.id"][-12:] in oldest for span in spans)
+        and handler.reply(500)
     )
-    machine.upload(code=75)
+    machine.upload("--retry-for", "2", code=code)
     assert backend.tokens == 30
 
 
@@ -238,3 +301,23 @@ def test_ctrl_c_ends_a_wait_to_retry(machine, backend, tokens):
     time.sleep(0.3)
     process.send_signal(signal.SIGINT)
     assert "interrupted" in process.communicate(timeout=60)[1]
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_reply(machine, backend, tokens):
+    process, release = stalled(machine.reading_back(), backend)
+    for _ in range(2):
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.5)
+    assert "interrupted" in process.communicate(timeout=30)[1]
+    release.set()
+    machine.upload()
+    assert len(backend.spans) == 28
+
+
+def test_a_hang_up_is_ignored_under_nohup(machine, backend, tokens):
+    machine.command = ["nohup", *machine.command]
+    process, release = stalled(machine, backend)
+    process.send_signal(signal.SIGHUP)
+    release.set()
+    process.communicate()
+    assert (process.returncode, backend.tokens) == (0, tokens)

@@ -42,3 +42,8 @@ def test_config_alone_reads_the_environment():
 def test_the_catalog_has_all_of_the_stores_sql():
     queried = with_pattern(r"\b(SELECT|INSERT|UPDATE|DELETE|PRAGMA) ")
     assert {module for module in queried if module.startswith("store")} == {"store/catalog"}
+
+
+def test_a_backend_is_named_in_its_own_file_and_one_list():
+    own = {"deliver/backends/futureagi", "deliver/backends/__init__"}
+    assert with_pattern(r"(?i)future_?agi(?!-otlp)") == own

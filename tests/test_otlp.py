@@ -2,12 +2,13 @@
 
 import ssl
 import subprocess
+import time
 
 import pytest
 
-from tests.support.backend import Backend, by_id, status
+from tests.support.backend import Backend, by_id, portal, status, stored_then
 from tests.support.machine import SAMPLES
-from tests.support.sessions import write_many
+from tests.support.sessions import HOUR, Session, write_many
 
 
 @pytest.fixture
@@ -51,7 +52,14 @@ def test_json_carries_the_same_spans(machine, new_machine, backend):
 
 @pytest.mark.parametrize(
     "wrong",
-    ["PROTOCOL=grpc", "ENDPOINT=localhost:4318", "TIMEOUT=soon", "HEADERS=x", "CERTIFICATE=/no"],
+    [
+        "PROTOCOL=grpc",
+        "ENDPOINT=localhost:4318",
+        "TIMEOUT=soon",
+        "TIMEOUT=30",
+        "HEADERS=x",
+        "CERTIFICATE=/no",
+    ],
 )
 def test_a_wrong_setting_is_named(machine, wrong):
     name, value = f"OTEL_EXPORTER_OTLP_{wrong}".split("=")
@@ -61,6 +69,51 @@ def test_a_wrong_setting_is_named(machine, wrong):
 def test_429_is_a_rate_limit_here(machine, backend):
     backend.fail_next(status(429))
     assert machine.upload("--to", "otlp")["sent"] == 14
+
+
+def test_a_timeout_in_seconds_is_refused(machine):
+    done = machine.run("upload", "--to", "otlp", code=2, OTEL_EXPORTER_OTLP_TIMEOUT=999)
+    assert "milliseconds" in done.stderr
+
+
+LANGFUSE = b'{"name":"otel-ingestion-job","data":{"payload":{"data":{"fileKey":"x.json"}}}}'
+
+
+@pytest.mark.parametrize(
+    "success",
+    [
+        status(200, LANGFUSE, Content_Type="application/json; charset=utf-8"),
+        status(200, b"OK", Content_Type="text/plain"),
+        status(202),
+        status(204),
+    ],
+)
+def test_any_2xx_that_is_no_web_page_is_a_success(machine, backend, success):
+    backend.fault = stored_then(success)
+    assert [machine.upload("--to", "otlp")["sent"] for _ in range(2)] == [14, 0]
+    assert len(backend.spans) == 14
+
+
+@pytest.mark.parametrize("page", [portal, status(200, b"\n<!doctype html>")])
+def test_a_web_page_is_none_and_uses_up_nothing(machine, backend, page):
+    backend.fault = page
+    for _ in range(3):
+        assert "login page" in machine.upload("--to", "otlp", code=1)["problems"][0]
+    backend.fault = None
+    assert machine.upload("--to", "otlp")["sent"] == len(backend.spans) == 14
+
+
+def test_a_partial_success_in_json_is_told(machine, backend):
+    answer = b'{"partialSuccess": {"rejectedSpans": "2", "errorMessage": "too old"}, "id": 1}'
+    backend.fail_next(status(202, answer, Content_Type="application/json"))
+    result = machine.upload("--to", "otlp", code=1)
+    assert (result["sent"], result["rejected"]) == (12, 2) and "too old" in result["problems"][0]
+
+
+def test_old_spans_come_with_a_warning(machine):
+    assert "Datadog" in machine.run("upload", "--to", "otlp").stderr
+    Session(9, int(time.time() * 1000) - HOUR).prompt().write(machine.sessions)
+    assert machine.run("upload", "--to", "otlp").stderr == ""
 
 
 def test_a_proxy_is_used(machine, new_machine, backend):

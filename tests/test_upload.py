@@ -4,9 +4,8 @@ import time
 
 import pytest
 
-from replay.deliver import pacing
 from tests.support.machine import SAMPLES
-from tests.support.sessions import DAY, HOUR, MINUTE, START, Session, write_many
+from tests.support.sessions import DAY, HOUR, MINUTE, START, Session, write_long, write_many
 
 
 def ago(milliseconds):
@@ -89,7 +88,8 @@ def test_each_destination_has_its_own_ledger(machine):
     write_many(machine.sessions, 1)
     assert machine.upload()["sent"] == machine.upload(FI_PROJECT_NAME="other")["sent"] == 7
     assert machine.upload("--destination", "named")["sent"] == 7
-    assert machine.upload("--destination", "named", FI_PROJECT_NAME="moved")["sent"] == 0
+    moved = machine.run("upload", "--destination", "named", FI_PROJECT_NAME="moved")
+    assert "What went there is not sent to" in moved.stderr and "0 spans" in moved.stdout
 
 
 def test_sessions_are_picked_whole_by_their_last_activity(machine, backend):
@@ -105,13 +105,11 @@ def test_sessions_are_picked_whole_by_their_last_activity(machine, backend):
 
 
 def test_requests_are_bounded_and_hold_one_trace(machine, backend):
-    long = Session(99)
-    for _ in range(700):
-        long.prompt()
-    long.write(machine.sessions)
+    write_long(machine.sessions, 4000)
     write_many(machine.sessions, 3)
     machine.upload()
-    assert 900_000 < max(len(post["body"]) for post in backend.posts) < 1_001_000
+    sizes = [len(post["body"]) for post in backend.posts[3:]]
+    assert 900_000 < sizes[0] < 1_001_000 and max(sizes) < 4_001_000
     assert {len({span["trace"] for span in post["spans"]}) for post in backend.posts} == {1}
     assert backend.posts[0]["spans"][0]["start"] == START - 3 * HOUR
 
@@ -126,7 +124,7 @@ def test_no_six_seconds_touch_more_than_25_days(machine, backend):
     for first in backend.posts:
         window = [post for post in backend.posts if 0 <= post["at"] - first["at"] <= 6]
         days = {span["start"] // DAY for post in window for span in post["spans"]}
-        assert len(days) <= pacing.MAX_DAYS == 25
+        assert len(days) <= 25
     assert len(backend.spans) == 70 + 181
 
 

@@ -47,6 +47,19 @@ def main() -> int:
     return _run(command, parser_for(command).parse_intermixed_args(sys.argv[2:]))
 
 
+def _end_gently_on_signals() -> None:
+    """As for Ctrl-C, so that requests under way get their replies. A hang-up may come twice."""
+    import signal
+
+    def hang_up(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, hang_up)
+
+
 def _run(command: str, arguments: argparse.Namespace) -> int:
     import gc
     import signal
@@ -58,7 +71,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     console.set_up()
     gc.set_threshold(100_000)  # we make few cycles, and the default looks for them all the time
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool hoards 100 MB
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _end_gently_on_signals()
     try:
         code = int(import_module(f"replay.cli.{command}").run(arguments))
         sys.stdout.flush()

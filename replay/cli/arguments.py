@@ -5,7 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from replay.agents import AGENTS
 from replay.cli.console import Console
 from replay.config import Config
-from replay.deliver.terms import BACKENDS, RETRY_SECONDS, SETTLE_MINUTES
+from replay.deliver import backends
+from replay.deliver.options import RETRY_SECONDS, SETTLE_MINUTES
 from replay.job import Options
 from replay.runtime.watcher import Watcher
 
@@ -54,10 +55,9 @@ def add_content(parser: ArgumentParser) -> None:
     parser.add_argument("--with-content", action="store_true", help=text)
 
 
-def add_destination(parser: ArgumentParser, choose: bool = True) -> None:
-    if choose:
-        text = "the kind of backend (default: futureagi)"
-        parser.add_argument("--to", choices=BACKENDS, default=BACKENDS[0], help=text)
+def add_destination(parser: ArgumentParser) -> None:
+    text = "the kind of backend (default: %(default)s)"
+    parser.add_argument("--to", choices=backends.NAMES, default=backends.DEFAULT, help=text)
     parser.add_argument("--destination", metavar="NAME", help="use the ledger of this name")
 
 
@@ -66,7 +66,8 @@ def add_delivery(parser: ArgumentParser) -> None:
     text = "how long to retry a temporary failure (default: %(default)s)"
     add("--retry-for", type=amount, default=RETRY_SECONDS, metavar="SECONDS", help=text)
     add("--include-live", action="store_true", help="also send what the live extension traced")
-    add("--same-account", action="store_true", help="changed keys are the same account's")
+    text = "changed keys, or a changed address, lead to the same place as before"
+    add("--same-account", action="store_true", help=text)
 
 
 def add_format(parser: ArgumentParser, *formats: str) -> None:

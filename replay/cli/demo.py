@@ -27,11 +27,10 @@ def run(args: Namespace) -> int:
     from replay.render.waterfall import waterfall
 
     with tempfile.TemporaryDirectory() as home, Receiver() as receiver:
-        keys = dict.fromkeys(("FI_API_KEY", "FI_SECRET_KEY", "FI_PROJECT_NAME"), "demo")
-        settings = {"REPLAY_HOME": home, "FI_OTLP_ENDPOINT": receiver.url, "no_proxy": "127.0.0.1"}
-        config = Config(keys | settings)
+        endpoint = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": receiver.url}
+        config = Config({"REPLAY_HOME": home, "no_proxy": "127.0.0.1", **endpoint})
         print(f"1. Uploading the sample sessions to a receiver at {receiver.url}\n")
-        first = api.upload(samples(), settle=0, config=config)
+        first = api.upload(samples(), to="otlp", settle=0, config=config)
         print(f"Sent {plural(first.sent, 'span')} of {plural(first.sessions, 'session')}.\n")
 
         parents = (span.get("replay.parent.session.id") for span in receiver.spans)
@@ -47,7 +46,7 @@ def run(args: Namespace) -> int:
         print(f"The receiver counted {tokens:,.0f} tokens and {money(cost)}.")
 
         requests = receiver.requests
-        second = api.upload(samples(), settle=0, config=config)
+        second = api.upload(samples(), to="otlp", settle=0, config=config)
         print("\n4. Uploading again\n")
         sent, made = plural(second.sent, "span"), plural(receiver.requests - requests, "request")
         print(f"Sent {sent} in {made}: {second.already_there:,} were already there.")

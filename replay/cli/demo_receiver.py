@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from replay.deliver.destination import PROTOBUF
+from replay.deliver.replies import PROTOBUF
 
 
 class Receiver(HTTPServer):

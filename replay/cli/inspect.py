@@ -3,8 +3,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from replay.cli import arguments, console
-from replay.deliver.account import Field
 from replay.errors import Unreadable, UsageError
+from replay.otlp.fields import Field, fields_of
 from replay.render.text import Column, name, pairs, table, whole
 from replay.sources.discovery import is_url
 
@@ -19,7 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     import msgspec
 
-    from replay.deliver.fields import fields_of
     from replay.formats.bundle import Bundle
     from replay.sources.files import open_source
 

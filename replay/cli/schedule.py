@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 
 from replay.cli import arguments, console
 from replay.config import Config
-from replay.deliver.destination import destination_of
+from replay.deliver import backends
 from replay.schedule import pinned, schedulers
 
 
@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
             else "No job was installed"
         )
         return 0
-    destination_of(config, args.to, args.destination).require_complete()
+    (backend := backends.configured(args.to, config)).require_complete()
     settings = installed if args.install else printed
     flags = ["--quiet", "--settings", str(settings), "--to", args.to]
     flags += [f"--destination={args.destination}"] if args.destination else []
@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
     scheduler = schedulers.KINDS[args.kind or schedulers.usual_kind(config)](config)
     job = schedulers.NightlyJob.of(flags, args.hour)
     text = scheduler.text(job)
-    pinned.save(config, settings, args.to)
+    pinned.save(config, settings, backend)
     if args.install:
         scheduler.install(job)
         schedulers.remove_all(config, but=scheduler)

@@ -1,10 +1,12 @@
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from replay import api
 from replay.cli import arguments, console
 from replay.config import Config
-from replay.deliver.account import Account
+from replay.deliver import backends
+from replay.deliver.options import SET_ASIDE_CHOICES
+from replay.deliver.result import UploadResult
 from replay.errors import ReplayError
 from replay.render.text import name, pairs, plural, whole
 from replay.schedule import last_run, pinned
@@ -19,6 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="send nothing; needs no keys")
     add("--fields", action="store_true", help="a dry run that lists every attribute it would send")
     add("--resend", action="store_true", help="send everything again, doubling summed totals")
+    text = "send again, or stop telling of, the spans that earlier runs set aside"
+    add("--set-aside", choices=SET_ASIDE_CHOICES, help=text)
+    text = "whether to ask the backend what it has; the ledger remembers (default: ask)"
+    add("--read-back", action=BooleanOptionalAction, help=text)
     add("--quiet", action="store_true", help="print nothing when all went out")
     add("--settings", type=Path, metavar="FILE", help="the variables that `replay schedule` saved")
 
@@ -28,11 +34,11 @@ def run(args: Namespace) -> int:
     dry_run = args.dry_run or args.fields
     if args.resend and not dry_run:
         console.tell(
-            "Sending again. Future AGI's hourly, session and user totals, and Langfuse's costs,"
-            " count each copy: these spans' tokens and cost will be doubled there for good."
+            "Sending again. On a backend that counts each copy, as Future AGI and Langfuse do,"
+            " these spans' tokens and cost will be doubled for good."
         )
     try:
-        account = api.upload(
+        result = api.upload(
             *args.paths,
             to=args.to,
             destination=args.destination,
@@ -43,6 +49,8 @@ def run(args: Namespace) -> int:
             resend=args.resend,
             include_live=args.include_live,
             same_account=args.same_account,
+            read_back=args.read_back,
+            set_aside=args.set_aside,
             **arguments.options(args, config),
         )
     except ReplayError as error:
@@ -50,51 +58,50 @@ def run(args: Namespace) -> int:
             last_run.save(config, error.exit_code, 0, [str(error)])
         raise
     if not dry_run:
-        last_run.save(config, account.exit_code, account.sent, account.all_problems)
-    silent = args.quiet and not (account.exit_code or account.in_doubt or account.newly_live)
-    console.tell_intake(account.intake, silent)
+        last_run.save(config, result.exit_code, result.sent, result.all_problems)
+    silent = args.quiet and not result.is_worth_telling
+    console.tell_intake(result.intake, silent)
     if not silent:
-        print(console.as_json(account.summary()) if args.format == "json" else as_text(account))
-    if args.with_content and account.already_there and not (account.sent or args.quiet):
+        print(console.as_json(result.summary()) if args.format == "json" else as_text(result))
+    if args.with_content and result.already_there and not (result.sent or args.quiet):
         console.tell("Spans that were sent without content are not sent again with it.")
-    if (
-        dry_run
-        and args.to == "futureagi"
-        and not (args.destination or config.get("FI_PROJECT_NAME"))
-    ):
-        console.tell("FI_PROJECT_NAME is not set, so this counts as for a new project.")
-    for problem in account.problems[-console.MAX_LISTED :]:
+    if dry_run and not args.destination:
+        backend = backends.configured(args.to, config)
+        if (variable := backend.project_variable) in backend.missing:
+            console.tell(f"{variable} is not set, so this counts as for a new project.")
+    for problem in result.problems[-console.MAX_LISTED :]:
         console.complain(problem)
-    return account.exit_code
+    return result.exit_code
 
 
-def as_text(account: Account) -> str:
-    intake = account.intake
+def as_text(result: UploadResult) -> str:
+    intake = result.intake
     lines = [
-        ("Destination", name(account.destination)),
+        ("Destination", name(result.destination)),
         (
             "Files",
             f"{intake.files:,} ({intake.files_read:,} read, {intake.files_skipped:,} skipped)",
         ),
         ("Lines skipped", whole(intake.lines_skipped)),
-        ("Sessions", whole(account.sessions)),
-        ("Would send" if account.dry_run else "Sent", plural(account.sent, "span")),
-        ("Already there", whole(account.already_there)),
-        ("Held back", whole(account.held_back) + " (not final yet)" * bool(account.held_back)),
-        ("Rejected", whole(account.rejected)),
+        ("Sessions", whole(result.sessions)),
+        ("Would send" if result.dry_run else "Sent", plural(result.sent, "span")),
+        ("Already there", whole(result.already_there)),
+        ("Held back", whole(result.held_back) + " (not final yet)" * bool(result.held_back)),
+        ("Rejected", whole(result.rejected)),
     ]
     rarer = [
-        ("Traced live", account.traced_live, "left out; --include-live sends them"),
-        ("In doubt", account.in_doubt, "sent again, and may now be there twice"),
-        ("Unchecked", account.unchecked, "their traces could not be read back first"),
-        ("Changed", account.changed, "differ from what was sent, and are not sent again"),
-        ("Set aside", account.rejected_earlier, "rejected in an earlier run"),
-        ("Unsent", account.unsent, "left for the next run"),
-        ("Excluded", account.excluded_sessions, "sessions that the config file keeps home"),
+        ("Traced live", result.traced_live, "left out; --include-live sends them"),
+        ("In doubt", result.in_doubt, "may be there twice, or not yet"),
+        ("Set aside", result.set_aside, "twice in doubt; see --set-aside"),
+        ("Unchecked", result.unchecked, "waiting for a read that failed"),
+        ("Changed", result.changed, "differ from what was sent, and are not sent again"),
+        ("Rejected earlier", result.rejected_earlier, "see --set-aside"),
+        ("Unsent", result.unsent, "left for the next run"),
+        ("Excluded", result.excluded_sessions, "sessions that the config file keeps home"),
     ]
     lines += [(label, f"{count:,} ({meaning})") for label, count, meaning in rarer if count]
-    if not account.fields:
+    if not result.fields:
         return pairs(lines)
     from replay.cli.inspect import fields_table
 
-    return f"{pairs(lines)}\n\n{fields_table(account.fields)}"
+    return f"{pairs(lines)}\n\n{fields_table(result.fields)}"

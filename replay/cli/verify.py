@@ -2,12 +2,12 @@ from argparse import ArgumentParser, Namespace
 
 from replay import api
 from replay.cli import arguments, console
-from replay.render.text import Column, name, pairs, plural, table, whole
+from replay.render.text import Column, name, pairs, table, whole
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sending(parser)
-    arguments.add_destination(parser, choose=False)
+    arguments.add_destination(parser)
     arguments.add_delivery(parser)
     arguments.add_format(parser, "text", "json")
     parser.add_argument("--repair", action="store_true", help="send the missing spans")
@@ -17,6 +17,7 @@ def run(args: Namespace) -> int:
     found = api.verify(
         *args.paths,
         repair=args.repair,
+        to=args.to,
         destination=args.destination,
         settle=args.settle,
         retry_for=args.retry_for,
@@ -41,9 +42,6 @@ def run(args: Namespace) -> int:
                 "\n"
                 + table([Column("Session", "session"), *columns], listed, None, console.width())
             )
-    if found.too_large:
-        traces = plural(found.too_large, "trace")
-        console.tell(f"{traces} of over 1,000 spans could not be read, and may never be readable.")
     if found.missing and not args.repair:
         console.tell("--repair sends the missing spans.")
     for problem in found.problems:

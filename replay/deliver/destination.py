@@ -1,176 +1,196 @@
-"""Where spans go, read from the settings."""
+"""A backend with its ledger, and whether that ledger is true of it.
 
-import base64
+No change of settings may silently send everything again, or silently send nothing.
+"""
+
 import hashlib
+import json
 import os
 import re
-from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
 
 from replay.config import Config
-from replay.deliver.terms import BACKENDS
-from replay.errors import UsageError
+from replay.deliver.backends.base import Backend
+from replay.deliver.ledger import Ledger, Request, State
+from replay.deliver.options import UploadOptions
+from replay.errors import ReplayError
+from replay.runtime.watcher import Watcher
 
-HOSTED = "https://api.futureagi.com"
-#: Future AGI may never serve a larger trace.
-MAX_READABLE_SPANS = 1000
-PROTOBUF, JSON = "application/x-protobuf", "application/json"
-_PROTOCOLS = {"http/protobuf": PROTOBUF, "http/json": JSON}
-_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-_HEADER_NAME, _HEADER_VALUE = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII), re.compile("[ -~]*")
+if TYPE_CHECKING:
+    from replay.deliver.http import Client
+    from replay.deliver.readback import Reader
 
 
-class Destination(NamedTuple):
-    is_future_agi: bool
-    url: str
-    #: Where stored traces can be read back.
-    read_url: str | None
-    project: str | None
-    #: `--destination`: names the ledger in place of the address.
-    name: str | None
-    headers: dict[str, str]
-    resource: dict[str, str]
-    timeout: float
-    content_type: str = PROTOBUF
-    gzip: bool = False
-    ca_file: str | None = None
-    client_files: tuple[str, str] | str | None = None
-    #: Settings that are needed for sending, and not set.
-    missing: tuple[str, ...] = ()
+class Place(NamedTuple):
+    host: str
+    port: int
+    #: As it stands in a ledger's file name.
+    project: str
 
-    def __repr__(self) -> str:
-        """Without the headers, which hold the keys."""
-        return f"{self.address} ({self.project})" if self.project else self.address
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" + f" ({self.project})" * bool(self.project)
+
+
+class Destination(ExitStack):
+    def __init__(
+        self,
+        config: Config,
+        backend: Backend,
+        options: UploadOptions,
+        watcher: Watcher,
+        must_read: bool = False,
+    ) -> None:
+        super().__init__()
+        self._must_read = must_read
+        self.backend, self.options = backend, options
+        self._config, self._watcher = config, watcher
+        url = urlsplit(backend.url)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        self._place = Place(url.hostname or "", port, _slug(backend.project or ""))
+        name = options.destination or f"{url.scheme} {url.hostname} {port} {backend.project or ''}"
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
+        self._own_file = config.home / "ledgers" / f"{_slug(name)[:60]}-{digest}.sqlite"
+        self.ledger = self.enter_context(closing(Ledger(self._own_file)))
+        self._known = self.ledger.facts()
+        #: The ledger of another spelling, if the user has yet to say that it is this one's too.
+        self._twin: Ledger | None = None
+        if not (options.destination or self.ledger.has_deliveries()):
+            self._look_for_twin()
 
     @property
-    def address(self) -> str:
-        url = urlsplit(self.url)
-        return f"{url.scheme}://{url.netloc}{url.path}" if self.url else "(no address)"
+    def reads_back(self) -> bool:
+        return bool(self.backend.read_url) and (self._must_read or self._wants_read_back)
 
-    def ledger_file(self, config: Config) -> Path:
-        url = urlsplit(self.url)
-        port = url.port or (443 if url.scheme == "https" else 80)
-        identity = self.name or f"{url.scheme} {url.hostname} {port} {self.project or ''}"
-        label = re.sub(r"[^a-z0-9.]+", "-", identity.lower())[:60]
-        digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:12]
-        return config.home / "ledgers" / f"{label}-{digest}.sqlite"
+    @property
+    def _wants_read_back(self) -> bool:
+        asked = self.options.read_back
+        return bool(self._known.get("read_back", True)) if asked is None else asked
 
-    def require_complete(self) -> None:
-        if self.missing:
-            raise UsageError(f"not set: {', '.join(self.missing)}. Nothing was sent")
+    @cached_property
+    def client(self) -> "Client":
+        from replay.deliver.http import Client
 
+        return self.enter_context(closing(Client(self.backend, self._config, self._watcher)))
 
-def destination_of(config: Config, to: str = "futureagi", name: str | None = None) -> Destination:
-    if to not in BACKENDS:
-        raise UsageError(f"unknown backend {to!r}. Accepted: {', '.join(BACKENDS)}")
-    found = _otlp(config, name) if to == "otlp" else _future_agi(config, name)
-    url = urlsplit(found.url)
-    if url.username:
-        login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
-        found.headers.setdefault("Authorization", f"Basic {base64.b64encode(login).decode()}")
-        found = found._replace(url=url._replace(netloc=url.netloc.rpartition("@")[2]).geturl())
-    return found
+    @cached_property
+    def reader(self) -> "Reader":
+        from replay.deliver.readback import Reader
 
+        return Reader(self.backend, self.client, self.options.retry_for, self._watcher)
 
-def project_resource(project: str | None) -> dict[str, str]:
-    names = (
-        dict.fromkeys(("project_name", "openinference.project.name"), project) if project else {}
-    )
-    return {**names, "project_type": "observe"}
+    def open_requests(self) -> list[Request]:
+        """Those to clear up before anything is sent."""
+        unread = (State.ACCEPTED, State.SET_ASIDE) if self.reads_back else ()
+        return self.ledger.requests(State.DOUBT, *unread)
 
+    def is_as_recorded(self) -> bool:
+        """Where the backend is read this asks it, since its project may have been made anew."""
+        known = self.ledger.facts()
+        if self._twin or any(known.get(name) != fact for name, fact in self._facts().items()):
+            return False
+        return not self.reads_back or self.reader.find_project() == known.get("project_id", "")
 
-def _future_agi(config: Config, name: str | None) -> Destination:
-    base, endpoint = _url(config, "FI_BASE_URL"), _url(config, "FI_OTLP_ENDPOINT")
-    # Keys meant for another host must never reach the hosted service, even to read.
-    base = (base or ("" if endpoint else HOSTED)).rstrip("/")
-    keys = {"X-Api-Key": "FI_API_KEY", "X-Secret-Key": "FI_SECRET_KEY"}
-    for variable in keys.values():
-        if not _HEADER_VALUE.fullmatch(config.get(variable) or ""):
-            raise UsageError(f"{variable} holds a character that no key has")
-    project = config.get("FI_PROJECT_NAME")
-    return Destination(
-        is_future_agi=True,
-        url=endpoint or f"{base}/tracer/v1/traces",
-        read_url=f"{base}/tracer/trace" if base else None,
-        project=project,
-        name=name,
-        headers={header: config.get(variable) or "" for header, variable in keys.items()},
-        resource=project_resource(project),
-        timeout=_seconds(config, "FI_OTLP_TIMEOUT_MS"),
-        ca_file=_file(config, *_CA_VARIABLES),
-        missing=tuple(v for v in (*keys.values(), "FI_PROJECT_NAME") if not config.get(v)),
-    )
+    def question(self) -> str | None:
+        """Why the ledger may not be this backend's, where reading back cannot tell."""
+        if self.reads_back or self.options.same_account:
+            return None
+        address, known, facts = self.backend.address, self.ledger.facts(), self._facts()
+        changed = [
+            name for name in ("credentials", "path") if known.get(name, facts[name]) != facts[name]
+        ]
+        if self._twin:
+            what = f"{self.backend} may be {_place_of(self._twin)}, which has been sent spans"
+        elif changed and self.ledger.has_deliveries():
+            verb = "has" if changed == ["path"] else "have"
+            what = f"the {' and the '.join(changed)} for {address} {verb} changed"
+        else:
+            return None
+        return (
+            f"{what}. If it is the same place, run once with --same-account."
+            " If it is another, give it a ledger of its own with --destination NAME"
+        )
 
+    def confirm(self, up_to: int) -> None:
+        """Makes the ledger this backend's, or raises. Requests after `up_to` are this run's."""
+        if question := self.question():
+            raise ReplayError(question)
+        known, facts = self.ledger.facts(), self._facts()
+        if self.reads_back:
+            facts["project_id"] = self.reader.project_id
+            if known.get("project_id") != facts["project_id"]:
+                self.ledger.distrust(up_to)
+        elif self.options.destination and known.get("place", facts["place"]) != facts["place"]:
+            was, name = _place_of(self.ledger), self.options.destination
+            self._watcher.note(f"{name} was {was}. What went there is not sent to {self._place}.")
+        if self.ledger.file != self._own_file:
+            facts["aliases"] = sorted({*known.get("aliases", []), self._own_file.name})
+        self.ledger.remember(facts)
 
-def _otlp(config: Config, name: str | None) -> Destination:
-    def variable(setting: str) -> str:
-        specific = f"OTEL_EXPORTER_OTLP_TRACES_{setting}"
-        return specific if config.get(specific) else f"OTEL_EXPORTER_OTLP_{setting}"
+    def _facts(self) -> dict[str, object]:
+        """A path may hold a key too, so both are kept as salted hashes."""
+        salt = self.ledger.facts().get("salt") or os.urandom(16).hex()
+        url = urlsplit(self.backend.url)
+        headers = sorted((name.lower(), value) for name, value in self.backend.headers.items())
+        secrets = {"credentials": headers, "path": [url.path.rstrip("/"), url.query]}
+        hashes = {
+            name: hashlib.pbkdf2_hmac(
+                "sha256", json.dumps(secret).encode(), bytes.fromhex(salt), 5000
+            ).hex()
+            for name, secret in secrets.items()
+        }
+        return {"salt": salt, "place": [*self._place], "read_back": self._wants_read_back, **hashes}
 
-    def choice(setting: str, *accepted: str) -> str:
-        value = (config.get(variable(setting)) or accepted[0]).lower()
-        if value not in accepted:
-            raise UsageError(f"{variable(setting)} is {value}. Accepted: {', '.join(accepted)}")
-        return value
+    def _look_for_twin(self) -> None:
+        others = list(self._other_ledgers())
+        for other in others:
+            if self._own_file.name in other.facts().get("aliases", []):
+                self.ledger, self._known = other, other.facts()
+                return
+        twin = None if self.reads_back else next(filter(self._may_be_ours, others), None)
+        if twin and self.options.same_account:
+            self.ledger, self._known = twin, twin.facts()
+        else:
+            self._twin = twin
 
-    url = _url(config, variable("ENDPOINT")) or ""
-    if url and "TRACES" not in variable("ENDPOINT"):
-        url = f"{url.rstrip('/')}/v1/traces"
-    headers = _pairs(config, variable("HEADERS"))
-    if not all(
-        _HEADER_NAME.fullmatch(k) and _HEADER_VALUE.fullmatch(v) for k, v in headers.items()
-    ):
-        raise UsageError(f"{variable('HEADERS')} holds a character that no header may have")
-    resource = project_resource(config.get("FI_PROJECT_NAME"))
-    resource |= _pairs(config, "OTEL_RESOURCE_ATTRIBUTES")
-    certificate, key = (_file(config, variable(f"CLIENT_{s}")) for s in ("CERTIFICATE", "KEY"))
-    return Destination(
-        is_future_agi=False,
-        url=url,
-        read_url=None,
-        project=resource.get("openinference.project.name") or resource.get("project_name"),
-        name=name,
-        headers=headers,
-        resource=resource,
-        timeout=_seconds(config, variable("TIMEOUT")),
-        content_type=_PROTOCOLS[choice("PROTOCOL", *_PROTOCOLS)],
-        gzip=choice("COMPRESSION", "none", "gzip") == "gzip",
-        ca_file=_file(config, variable("CERTIFICATE"), *_CA_VARIABLES),
-        client_files=(certificate, key) if certificate and key else certificate,
-        missing=() if url else ("OTEL_EXPORTER_OTLP_ENDPOINT",),
-    )
+    def _other_ledgers(self) -> Iterator[Ledger]:
+        """The latest used first. One that cannot be opened is its own destination's problem."""
+        files = set(self._own_file.parent.glob("*.sqlite")) - {self._own_file}
+        for file in sorted(files, key=os.path.getmtime, reverse=True):
+            with suppress(ReplayError):
+                if (other := self.enter_context(closing(Ledger(file)))).has_deliveries():
+                    yield other
 
-
-def _url(config: Config, variable: str) -> str | None:
-    if value := config.get(variable):
-        try:
-            url = urlsplit(value)
-            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-                raise ValueError
-        except ValueError:
-            raise UsageError(f"{variable} must be an http:// or https:// address") from None
-    return value
-
-
-def _seconds(config: Config, variable: str) -> float:
-    value = config.get(variable) or "10000"
-    if not re.fullmatch(r"0*[1-9]\d{0,8}", value):
-        raise UsageError(f"{variable} must be a whole number of milliseconds, not {value!r}")
-    return int(value) / 1000
+    def _may_be_ours(self, other: Ledger) -> bool:
+        ours, theirs = self._place, _place_of(other)
+        if not theirs or (self.backend.keeps_projects_apart and theirs.project != ours.project):
+            return False
+        same_port = ours.port == theirs.port or {ours.port, theirs.port} == {80, 443}
+        return same_port and (
+            _slug(ours.host) == _slug(theirs.host)
+            or not _addresses(ours.host).isdisjoint(_addresses(theirs.host))
+        )
 
 
-def _file(config: Config, *variables: str) -> str | None:
-    for variable in variables:
-        if path := config.path(variable):
-            if not os.path.exists(path):
-                raise UsageError(f"{variable}: {path} does not exist")
-            return str(path)
-    return None
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower())
 
 
-def _pairs(config: Config, variable: str) -> dict[str, str]:
-    pairs = [pair.split("=", 1) for pair in (config.get(variable) or "").split(",") if pair.strip()]
-    if any(len(pair) != 2 for pair in pairs):
-        raise UsageError(f"{variable} must be a list such as name=value,name=value")
-    return {unquote(name).strip(): unquote(value).strip() for name, value in pairs}
+def _place_of(ledger: Ledger) -> Place | None:
+    """One of format 1 or 2 tells it by its file's name alone."""
+    if place := ledger.facts().get("place"):
+        return Place(*place)
+    named = re.fullmatch(r"https?-(.+?)-([1-9]\d{1,4})-(.*)-\w{12}", ledger.file.stem)
+    return Place(named[1], int(named[2]), named[3]) if named else None
+
+
+def _addresses(host: str) -> set[object]:
+    import socket
+
+    try:
+        return {found[4][0] for found in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):  # only a proxy may know it
+        return {host.rstrip(".")}

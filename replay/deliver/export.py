@@ -1,25 +1,27 @@
 """Writes what an upload would send into one file."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
-from replay.deliver.destination import JSON, project_resource
+from replay.deliver.backends.base import project_resource
 from replay.deliver.live import live_stays
-from replay.deliver.outgoing import outgoing
-from replay.deliver.parcels import Packer
 from replay.deliver.plan import with_live_extension
+from replay.deliver.select import outgoing
 from replay.formats import bundle
 from replay.formats.bundle_columns import COLUMNS
 from replay.job import Job
 from replay.model import spans as table
 from replay.otlp.attributes import without_untold_text
+from replay.otlp.encoder import Encoder, first_request
 from replay.output import open_output
 from replay.sources.discovery import is_url
 from replay.store.store import Intake
+
+LINE_BYTES = 1_000_000
 
 
 class Export(NamedTuple):
@@ -45,10 +47,7 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
         with open_output(local) as file:
             if as_otlp_json:
                 manifest = bundle.new_manifest()
-                packer = Packer(JSON, project_resource(job.config.get("FI_PROJECT_NAME")))
-                parts = bundle.describe(sorter.parts(), manifest)
-                for parcel in packer.parcels(parts, job.workers, one_trace=False):
-                    file.write(packer.body(parcel) + b"\n")
+                file.writelines(_json_lines(job, bundle.describe(sorter.parts(), manifest)))
             else:
                 manifest = bundle.write_bundle(file, sorter.parts())
         if is_url(target):
@@ -57,6 +56,14 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
             remote.put(local, target)
     counts = manifest.sessions, manifest.spans, held_back, excluded
     return Export(job.intake, *counts, manifest.content)
+
+
+def _json_lines(job: Job, parts: Iterable[pl.DataFrame]) -> Iterator[bytes]:
+    encoder = Encoder(True, project_resource(job.config))
+    for rest in encoder.encoded(parts, job.workers):
+        while rest.height:
+            yield encoder.body(line := first_request(rest, LINE_BYTES)) + b"\n"
+            rest = rest[line.height :]
 
 
 class _Sorter:

@@ -1,11 +1,17 @@
-"""One HTTP exchange, under a deadline for the whole of it."""
+"""HTTP exchanges that are timed by their silence, and really end when they are given up."""
 
 import gzip
+import socket
 import ssl
+import struct
+import sys
 import threading
 import time
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import requests
 import tenacity
@@ -13,104 +19,159 @@ import urllib3
 
 from replay import __version__
 from replay.config import Config
-from replay.deliver.destination import Destination
-from replay.errors import cause
+from replay.deliver.backends.base import Backend
+from replay.deliver.replies import Busy, Denied, InDoubt, Reply, TooLarge
+from replay.errors import ReplayError, cause
 from replay.runtime.watcher import Watcher
 
-MAX_REPLY_BYTES = 64 << 20
-CONNECTIONS = 4
-BACKOFF = tenacity.wait_random_exponential(0.5, max=30, min=0.1)
+Result = TypeVar("Result")
+MAX_REPLY_BYTES = 256 << 20
+#: A request of up to this size has not failed for being large.
+SMALL_BYTES = 64_000
+#: Polars installs a SIGINT handler under which a wait with no time limit simply resumes.
+WAKE_SECONDS = 0.1
+_BACKOFF = tenacity.wait_random_exponential(0.5, max=30, min=0.1)
 
 
-class Response(NamedTuple):
-    status: int
-    content_type: str
-    body: bytes
-    retry_after: float = 0
+def patiently(
+    attempt: Callable[[], Result], seconds: float, watcher: Watcher, stopped: threading.Event
+) -> Result:
+    """Tries again while `attempt` raises `Busy`, and raises that once `seconds` are used up."""
 
+    def busy(state: tenacity.RetryCallState) -> Busy:
+        error = state.outcome.exception() if state.outcome else None
+        assert isinstance(error, Busy)
+        return error
 
-class Failure(NamedTuple):
-    """No whole reply came."""
+    def tell(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 3:
+            watcher.note(f"{busy(state)}. Trying again for up to {seconds:g} s")
 
-    reason: str
-    #: The request may have arrived.
-    sent: bool
-    #: Trying again cannot help.
-    lasting: bool = False
-
-
-def latest_result(state: tenacity.RetryCallState) -> Any:
-    assert state.outcome
-    return state.outcome.result()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Busy),
+        wait=lambda state: max(_BACKOFF(state), busy(state).retry_after),
+        stop=tenacity.stop_before_delay(seconds) | tenacity.stop_when_event_set(stopped),
+        sleep=tenacity.sleep_using_event(stopped),
+        before_sleep=tell,
+        reraise=True,
+    )(attempt)
 
 
 class Client:
-    def __init__(self, destination: Destination, config: Config, watcher: Watcher) -> None:
-        self.destination = destination
+    """With no whole reply, it raises one of the errors of `replies`. Threads may share it."""
+
+    def __init__(self, backend: Backend, config: Config, watcher: Watcher) -> None:
+        self._backend = backend
         self._debug = watcher.note if config.flag("FI_OTLP_DEBUG") else None
         self._session = session = requests.Session()
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _Adapter())
         # Left to itself, requests would let .netrc replace our credentials, and a variable our CA.
         session.trust_env = False
-        session.verify = destination.ca_file or True
-        session.cert = destination.client_files
-        session.headers.update({"User-Agent": f"replay/{__version__}", **destination.headers})
-        self._proxies = {
-            url: _proxies(config, url) for url in (destination.url, destination.read_url) if url
-        }
+        session.verify = backend.ca_file or True
+        session.cert = backend.client_files
+        session.headers.update({"User-Agent": f"replay/{__version__}", **backend.headers})
+        self._proxies = {u: _proxies(config, u) for u in (backend.url, backend.read_url) if u}
+        self._answered: WeakSet[socket.socket] = WeakSet()
+        self._closed = False
 
     def close(self) -> None:
+        """Gives up what is under way. Idle connections end in the ordinary way."""
+        self._closed = True
+        if not any(thread.name == __name__ for thread in threading.enumerate()):
+            for connection in self._answered:
+                with suppress(OSError):
+                    connection.setsockopt(*_resets_when_closed(False))
         self._session.close()
 
-    def post(self, body: bytes) -> Response | Failure:
-        headers = {"Content-Type": self.destination.content_type}
-        if self.destination.gzip:
+    def post(self, body: bytes) -> Reply:
+        headers = {"Content-Type": self._backend.content_type}
+        if self._backend.gzip:
             body, headers["Content-Encoding"] = gzip.compress(body, 1, mtime=0), "gzip"
-        return self._exchange("POST", self.destination.url, "", headers, body)
+        return self._exchange("POST", self._backend.url, "", _Body(body), headers=headers)
 
-    def get(self, path: str) -> Response | Failure:
-        return self._exchange("GET", self.destination.read_url or "", path, {}, None)
+    def get(self, path: str, query: Mapping[str, str | int]) -> Reply:
+        return self._exchange("GET", self._backend.read_url or "", path, _Body(b""), params=query)
 
-    def without_keys(self, text: str) -> str:
-        """A backend may quote our request in its complaint."""
-        for value in self.destination.headers.values():
-            for secret in (value, value.rpartition(" ")[2]):
-                text = text.replace(secret, "[REDACTED]") if len(secret) > 3 else text
-        return text
-
-    def _exchange(
-        self, method: str, base: str, path: str, headers: dict[str, str], body: bytes | None
-    ) -> Response | Failure:
-        """requests times each read alone, so a dripping reply is left behind on its own thread."""
-        timeout, began = self.destination.timeout, time.monotonic()
-        result: Future[Response | Failure] = Future()
+    def _exchange(self, method: str, base: str, path: str, body: "_Body", **more: Any) -> Reply:
+        """On a thread of its own, since no socket's timeout ends headers that come drop by drop."""
+        timeout, began = self._backend.timeout, time.monotonic()
+        result: Future[Reply] = Future()
 
         def exchange() -> None:
             try:
                 with self._session.request(
                     *(method, base + path),
-                    data=body,
-                    headers=headers,
+                    data=body or None,
                     proxies=self._proxies[base],
-                    timeout=(0.9 * timeout, timeout),  # a failure to connect must be told as one
+                    timeout=timeout,
                     allow_redirects=False,
                     stream=True,
-                ) as reply:
-                    result.set_result(_response(reply))
+                    **more,
+                ) as response:
+                    body.waiting_since = None
+                    connection = getattr(response.raw.connection, "sock", None)
+                    if isinstance(connection, socket.socket):
+                        self._answered.add(connection)
+                    reply = _read(response)
+                result.set_result(reply)
             except (OSError, urllib3.exceptions.HTTPError) as error:
-                result.set_result(_failure(error))
+                result.set_exception(_failure(error, body, timeout))
             except Exception as error:
                 result.set_exception(error)
 
-        threading.Thread(target=exchange, daemon=True).start()
-        try:
-            outcome = result.result(timeout)
-        except TimeoutError:
-            outcome = Failure(f"no whole reply within {timeout:g} s", sent=True)
+        (thread := threading.Thread(None, exchange, __name__, daemon=True)).start()
+        while wait([result], WAKE_SECONDS).not_done:
+            since = body.waiting_since
+            if self._closed or (since and time.monotonic() - since > 2 * timeout):
+                raise InDoubt(f"no whole reply within {2 * timeout:g} s")
+        thread.join()
         if self._debug:
-            told = outcome.status if isinstance(outcome, Response) else outcome.reason
-            took = time.monotonic() - began
-            self._debug(f"{method} {path or f'{len(body or ()):,} bytes'}: {told}, {took:.3f} s")
-        return outcome
+            told, took = result.exception() or result.result().status, time.monotonic() - began
+            self._debug(f"{method} {path or f'{len(body):,} bytes'}: {told}, {took:.3f} s")
+        return result.result()
+
+
+class _Body:
+    """Goes to the socket piece by piece, so that the timeout is on each piece alone."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        #: How much the socket has been offered.
+        self.offered = 0
+        #: When all was written, until the reply's headers are in.
+        self.waiting_since: float | None = None if data else time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[bytes]:
+        size = max(16_384, len(self) // 16)
+        for first in range(0, len(self), size):
+            self.offered = min(first + size, len(self))
+            yield self._data[first : self.offered]
+        self.waiting_since = time.monotonic()
+
+
+def _resets_when_closed(resets: bool) -> tuple[int, int, bytes]:
+    """Otherwise the kernel goes on sending what it holds, even after a kill."""
+    layout = "HH" if sys.platform == "win32" else "ii"
+    return socket.SOL_SOCKET, socket.SO_LINGER, struct.pack(layout, resets, 0)
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    def __init__(self) -> None:
+        self._options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), _resets_when_closed(True)]
+        if sys.platform != "win32":
+            # Else the kernel takes megabytes at once, and their slow way out looks like silence.
+            self._options.append((socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 32_768))
+        super().__init__()
+
+    def init_poolmanager(self, *args: Any, **more: Any) -> None:
+        super().init_poolmanager(*args, socket_options=self._options, **more)
+
+    def proxy_manager_for(self, proxy: str, **more: Any) -> Any:
+        return super().proxy_manager_for(proxy, socket_options=self._options, **more)
 
 
 def _proxies(config: Config, url: str) -> dict[str, str]:
@@ -124,31 +185,36 @@ def _proxies(config: Config, url: str) -> dict[str, str]:
     return {scheme: proxy for scheme in schemes if (proxy := setting(f"{scheme}_proxy"))}
 
 
-def _response(reply: requests.Response) -> Response | Failure:
+def _read(response: requests.Response) -> Reply:
     body = bytearray()
-    for chunk in reply.iter_content(1 << 16):
+    for chunk in response.iter_content(1 << 16):
         body += chunk
         if len(body) > MAX_REPLY_BYTES:
-            return Failure(f"a reply of over {MAX_REPLY_BYTES >> 20} MiB", sent=True)
-    try:
-        wait = urllib3.Retry().parse_retry_after(reply.headers.get("Retry-After", "0"))
-    except urllib3.exceptions.InvalidHeader:
-        wait = 0
-    content_type = reply.headers.get("Content-Type", "").partition(";")[0].strip().lower()
-    return Response(reply.status_code, content_type, bytes(body), wait)
+            raise InDoubt(f"a reply of over {MAX_REPLY_BYTES >> 20} MiB", lasting=True)
+    retry_after = None
+    with suppress(KeyError, urllib3.exceptions.InvalidHeader):
+        retry_after = urllib3.Retry().parse_retry_after(response.headers["Retry-After"])
+    content_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    return Reply(response.status_code, content_type, bytes(body), retry_after)
 
 
-def _failure(error: BaseException) -> Failure:
-    """Named by its first cause: the outer messages quote the URL, which may hold a key."""
+def _failure(error: BaseException, body: _Body, timeout: float) -> ReplayError:
+    """Named by its first cause: the outer messages quote the URL, which may hold a key.
+
+    Only a whole body can have been stored, whatever a proxy makes the error look like.
+    """
     origin = error
     while inner := origin.__cause__ or origin.__context__:
         origin = inner
-    reason = cause(origin)
+    reason = f"silence for {timeout:g} s" if isinstance(origin, TimeoutError) else cause(origin)
+    is_tls = isinstance(error, requests.exceptions.SSLError)
+    lasting = is_tls and isinstance(origin, ssl.SSLError) and type(origin) is not ssl.SSLEOFError
     if isinstance(origin, ssl.SSLCertVerificationError):
-        return Failure(f"the certificate is not trusted: {origin.verify_message}", False, True)
-    if isinstance(error, requests.exceptions.SSLError):
-        return Failure(f"TLS failed: {reason}", True, not isinstance(origin, ssl.SSLEOFError))
-    if isinstance(error, ValueError):
-        return Failure("the address or the proxy's address is not valid", False, True)
-    never_connected = error.args and isinstance(error.args[0], urllib3.exceptions.MaxRetryError)
-    return Failure(reason, sent=not never_connected)
+        return Denied(f"the certificate is not trusted: {origin.verify_message}")
+    if isinstance(error, ValueError) and not body.offered:
+        return Denied("the address or the proxy's address is not valid")
+    if body and body.offered == len(body):
+        return InDoubt(f"TLS failed: {reason}" if is_tls else reason, lasting)
+    if lasting:
+        return Denied(f"TLS failed: {reason}")
+    return TooLarge(reason) if body.offered and len(body) > SMALL_BYTES else Busy(reason)

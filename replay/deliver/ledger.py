@@ -1,8 +1,6 @@
 """What one destination has been sent: a row for each request, with its spans as an Arrow blob."""
 
-import hashlib
 import json
-import os
 import sqlite3
 import threading
 import time
@@ -13,7 +11,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from replay.deliver.destination import MAX_READABLE_SPANS
 from replay.errors import ReplayError
 from replay.runtime import disk
 from replay.store.records import Family
@@ -21,56 +18,83 @@ from replay.store.records import Family
 if TYPE_CHECKING:
     import polars as pl
 
-FORMAT = 2
+FORMAT = 3
 #: `covers` is set for a root alone, and `again` for a span that was sent before. Entries of
 #: format 1 lack the second line.
 COLUMNS = (
     *("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again"),
     *("rules", "tokens", "response", "pool", "stands_for"),
 )
-_FROM_FORMAT_1 = f"""
-    CREATE TABLE IF NOT EXISTS pools (pool TEXT, id INTEGER, PRIMARY KEY (pool, id)) WITHOUT ROWID;
-    PRAGMA user_version = {FORMAT};
-"""
-_TABLES = f"""
-    CREATE TABLE requests (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, at REAL, note TEXT,
-        count INTEGER, first_call INTEGER, last_call INTEGER
-    );
-    CREATE INDEX requests_by_state ON requests (state, at);
-    CREATE INDEX requests_by_call ON requests (last_call, first_call);
-    CREATE TABLE blobs (id INTEGER PRIMARY KEY, checksum INTEGER, spans BLOB);
-    CREATE TABLE traces (trace_id TEXT, id INTEGER, PRIMARY KEY (trace_id, id)) WITHOUT ROWID;
-    CREATE TABLE complete (
-        anchor TEXT PRIMARY KEY, family INTEGER, signature TEXT,
-        sessions INTEGER, spans INTEGER, live INTEGER, set_aside INTEGER, excluded INTEGER
-    ) WITHOUT ROWID;
-    CREATE TABLE credentials (salt BLOB, fingerprint BLOB);
-    {_FROM_FORMAT_1}
-"""
+#: The statements that make each format of the one before. A new ledger goes through them all.
+_MIGRATIONS = {
+    1: """
+        CREATE TABLE requests (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, at REAL, note TEXT,
+            count INTEGER, first_call INTEGER, last_call INTEGER
+        );
+        CREATE INDEX requests_by_state ON requests (state, at);
+        CREATE INDEX requests_by_call ON requests (last_call, first_call);
+        CREATE TABLE blobs (id INTEGER PRIMARY KEY, checksum INTEGER, spans BLOB);
+        CREATE TABLE traces (trace_id TEXT, id INTEGER, PRIMARY KEY (trace_id, id)) WITHOUT ROWID;
+        CREATE TABLE complete (
+            anchor TEXT PRIMARY KEY, family INTEGER, signature TEXT,
+            sessions INTEGER, spans INTEGER, live INTEGER, set_aside INTEGER, excluded INTEGER
+        ) WITHOUT ROWID;
+        CREATE TABLE credentials (salt BLOB, fingerprint BLOB)
+    """,
+    2: "CREATE TABLE pools (pool TEXT, id INTEGER, PRIMARY KEY (pool, id)) WITHOUT ROWID",
+    # Older formats read back across all projects, so nothing of theirs counts as stored.
+    3: """
+        ALTER TABLE requests ADD attempts INTEGER DEFAULT 0;
+        ALTER TABLE requests ADD on_its_way REAL DEFAULT 0;
+        UPDATE requests SET attempts = 1 WHERE state IN ('doubt', 'blind retry');
+        UPDATE requests SET state = 'due' WHERE state IN ('retry', 'blind retry', 'gap');
+        UPDATE requests SET state = 'accepted' WHERE state = 'unchecked';
+        ALTER TABLE complete RENAME set_aside TO rejected;
+        CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT);
+        INSERT INTO facts SELECT 'salt', '"' || lower(hex(salt)) || '"' FROM credentials;
+        INSERT INTO facts SELECT 'credentials', '"' || lower(hex(fingerprint)) || '"'
+            FROM credentials;
+        DROP TABLE credentials
+    """,
+}
 
 
 class State(StrEnum):
-    #: Written before the request, and left so if its outcome never becomes known.
+    """What has become of a span. The manual's page on delivery has the diagram."""
+
+    #: Not final yet. The ledger never has this one.
+    HELD = "held"
+    #: To be sent. The ledger has it only for what was sent before.
+    DUE = "due"
+    #: Written before the request, and left so if its outcome does not become known.
     DOUBT = "doubt"
+    #: The backend said that it took it.
     ACCEPTED = "accepted"
-    #: Accepted, in whole or part, and to be read back once in a later run.
-    UNCHECKED = "unchecked"
+    #: The backend listed it.
+    STORED = "stored"
+    #: Refused, or accepted twice and never stored.
     REJECTED = "rejected"
-    #: Found at the backend under the live extension's own ids.
+    #: Twice in doubt, where nothing can be read back.
+    SET_ASIDE = "set aside"
+    #: Left to the live extension.
     LIVE = "live"
-    #: The rest are to be sent again. It was in doubt, and then not found:
-    RETRY = "retry"
-    #: It was in doubt, and could not be read back:
-    BLIND_RETRY = "blind retry"
-    #: It was accepted, and then not found:
-    GAP = "gap"
+
+
+#: The backend has these, or may have.
+DELIVERED = State.DOUBT, State.ACCEPTED, State.STORED, State.SET_ASIDE
 
 
 class Request(NamedTuple):
     id: int
     state: State
+    #: When it ended, or 0 if its spans were found and not sent.
     at: float
+    spans: int
+    #: How often its spans have been sent, leaving out doubts that were read and not found.
+    attempts: int
+    #: For how many seconds after `at` it may yet arrive.
+    on_its_way: float
 
 
 class Complete(NamedTuple):
@@ -79,7 +103,7 @@ class Complete(NamedTuple):
     sessions: int
     spans: int
     live: int
-    set_aside: int
+    rejected: int
     excluded: int
 
 
@@ -89,8 +113,7 @@ class Ledger:
     def __init__(self, file: Path) -> None:
         self.file = file
         self._lock = threading.RLock()
-        with self._access():
-            self._db = self._connect()
+        self._connect()
 
     @contextmanager
     def _access(self) -> Iterator[None]:
@@ -102,55 +125,46 @@ class Ledger:
                 raise damaged(self.file) from None
             raise ReplayError(f"{self.file}: {error}") from None
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self) -> None:
         exists = self.file.exists()
-        db = sqlite3.connect(self.file if exists else ":memory:", 60, check_same_thread=False)
-        if not exists:
-            db.executescript(_TABLES)
-        version = db.execute("PRAGMA user_version").fetchone()[0]
-        if version == 1:
-            db.executescript(_FROM_FORMAT_1)
-        elif version != FORMAT:
-            db.close()
+        with self._access():
+            source = self.file if exists else ":memory:"
+            self._db = db = sqlite3.connect(source, 60, check_same_thread=False)
+            if (version := self._format()) == FORMAT:
+                return
             if version > FORMAT:
                 raise ReplayError(f"{self.file} was written by a newer replay. Upgrade this one")
-            raise damaged(self.file)
-        return db
+            if exists and version < 1:
+                raise damaged(self.file)
+            with db:
+                db.execute("BEGIN IMMEDIATE")  # another run may be migrating it too
+                for version in range(self._format() + 1, FORMAT + 1):
+                    for statement in _MIGRATIONS[version].split(";"):
+                        db.execute(statement)
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _format(self) -> int:
+        return int(self._query("PRAGMA user_version")[0][0])
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
+        """The file appears whole, so one without our tables is always a damaged one."""
         disk.private_folder(self.file.parent)
         with disk.locked(self.file.with_suffix(".lock"), 0, "this destination"):
-            self._create()
+            if not self.file.exists():
+                for leftover in self.file.parent.glob(f"{self.file.name}-*"):
+                    leftover.unlink()
+                disk.write(self.file, self._db.serialize())
+            self.close()
+            self._connect()
+            self._query("PRAGMA journal_mode = WAL")
+            with self._writing() as db:  # a killed run's requests may have gone on until now
+                update = "UPDATE requests SET at = ?, note = ? WHERE state = ? AND note IS NULL"
+                db.execute(update, [time.time(), "the run was killed", State.DOUBT])
             yield
-
-    def _create(self) -> None:
-        """The file appears whole, so one without our tables is always a damaged one."""
-        if not self.file.exists():
-            for leftover in self.file.parent.glob(f"{self.file.name}-*"):
-                leftover.unlink()
-            disk.write(self.file, self._db.serialize())
-        self._db.close()
-        with self._access():
-            self._db = self._connect()
-            self._db.execute("PRAGMA journal_mode = WAL")
 
     def close(self) -> None:
         self._db.close()
-
-    def start_over(self) -> Path:
-        """Keeps the old file, and returns its name."""
-        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
-        self.close()
-        kept = self.file.rename(self.file.with_suffix(f".{int(time.time())}.old"))
-        self._db = self._connect()
-        self._create()
-        return kept
-
-    def go_back_to(self, kept: Path) -> None:
-        self.close()
-        kept.replace(self.file)
-        self._create()
 
     @contextmanager
     def _writing(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
@@ -163,54 +177,78 @@ class Ledger:
         with self._access():
             return self._db.execute(sql, values).fetchall()
 
-    def record(self, state: State, spans: "pl.DataFrame") -> int:
+    def begin(self, spans: "pl.DataFrame", attempts: int, on_its_way: float) -> int:
+        """Enters a request that is about to be made, and returns its id."""
         row = _Row.of(spans)
         with self._writing(durable=True) as db:
-            return row.insert(db, state, time.time())
+            return row.write(db, None, State.DOUBT, time.time(), attempts, on_its_way)
 
-    def conclude(self, request: int, state: State | None, note: str | None = None) -> None:
-        """None forgets a request that cannot have stored anything."""
+    def conclude(
+        self, request: int, state: State, note: str | None = None, on_its_way: float = 0
+    ) -> None:
         with self._writing() as db:
-            if state:
-                update = "UPDATE requests SET state = ?, at = ?, note = ? WHERE id = ?"
-                db.execute(update, [state, time.time(), note, request])
-            else:
-                _delete(db, request)
+            update = "UPDATE requests SET state = ?, at = ?, note = ?, on_its_way = ? WHERE id = ?"
+            db.execute(update, [state, time.time(), note, on_its_way, request])
 
-    def replace(self, old: Request | None, parts: Iterable[tuple[State, "pl.DataFrame"]]) -> None:
-        """Enter what reading back has shown. It has no time, since nothing was sent."""
+    def forget(self, request: int) -> None:
+        """For one that cannot have stored anything. Its id is never used again."""
         with self._writing() as db:
-            if old:
-                _delete(db, old.id)
+            db.execute("DELETE FROM requests WHERE id = ?", [request])
+            db.execute("DELETE FROM blobs WHERE id = ?", [request])
+
+    def enter(self, parts: Iterable[tuple[State, "pl.DataFrame"]], note: str | None = None) -> None:
+        """Enters spans that no request of ours has stored."""
+        with self._writing() as db:
             for state, spans in parts:
-                if spans.height:
-                    _Row.of(spans).insert(db, state, 0)
-                    if state not in (State.ACCEPTED, State.LIVE):
-                        db.execute("DELETE FROM complete")
+                _Row.of(spans).write(db, None, state, note=note)
+
+    def move(self, requests: Iterable[Request], note: str | None = None) -> None:
+        """Gives each the `state` and `attempts` that it comes with."""
+        with self._writing() as db:
+            for request in requests:
+                db.execute(
+                    "UPDATE requests SET state = ?, attempts = ?, note = IFNULL(?, note)"
+                    " WHERE id = ?",
+                    [request.state, request.attempts, note, request.id],
+                )
+                if request.state != State.STORED:
+                    db.execute("DELETE FROM complete")
+
+    def split(self, request: Request, found: "pl.DataFrame", rest: "pl.DataFrame") -> Request:
+        """Marks some of its spans as stored, and returns a request like it for the rest."""
+        facts = request.at, request.attempts, request.on_its_way
+        with self._writing() as db:
+            _Row.of(found).write(db, request.id, State.STORED, *facts)
+            number = _Row.of(rest).write(db, None, request.state, *facts, note="partly stored")
+        return request._replace(id=number, spans=rest.height)
+
+    def distrust(self, up_to: int) -> None:
+        """What it knows up to this request may be another project's, and is to be read again."""
+        with self._writing() as db:
+            db.execute("UPDATE requests SET attempts = 0 WHERE id <= ?", [up_to])
+            for old, new in ((State.STORED, State.ACCEPTED), (State.REJECTED, State.DUE)):
+                db.execute("UPDATE requests SET state = ? WHERE state = ?", [new, old])
+            db.execute("DELETE FROM requests WHERE state = ?", [State.LIVE])
+            db.execute("DELETE FROM complete")
 
     def requests(self, *states: State, since: float = 0) -> list[Request]:
         rows = self._query(
-            "SELECT id, state, at FROM requests"
+            "SELECT id, state, at, count, attempts, on_its_way FROM requests"
             " WHERE state IN (SELECT value FROM json_each(?)) AND at >= ? ORDER BY id",
             json.dumps(states),
             since,
         )
-        return [Request(number, State(state), at) for number, state, at in rows]
+        return [Request(number, State(state), *rest) for number, state, *rest in rows]
 
-    def open_requests(self, readable: bool) -> list[Request]:
-        """Those to clear up before anything is sent."""
-        return (
-            self.requests(State.DOUBT, State.UNCHECKED) if readable else self.requests(State.DOUBT)
-        )
+    def has_deliveries(self) -> bool:
+        select = "SELECT 1 FROM requests WHERE state IN (?, ?, ?) LIMIT 1"
+        return bool(self._query(select, State.ACCEPTED, State.STORED, State.SET_ASIDE))
 
-    def last_sent(self) -> float:
-        return float(self._query("SELECT IFNULL(MAX(at), 0) FROM requests")[0][0])
-
-    def count(self, state: State) -> int:
+    def spans_in(self, state: State) -> int:
         return int(self._query("SELECT TOTAL(count) FROM requests WHERE state = ?", state)[0][0])
 
-    def last_rejection(self) -> str | None:
-        notes = self._query("SELECT note FROM requests WHERE state = ? ORDER BY id", State.REJECTED)
+    def last_note(self, state: State) -> str | None:
+        notes = self._query("SELECT note FROM requests WHERE state = ? ORDER BY id", state)
         return notes[-1][0] if notes else None
 
     def last_request(self) -> int:
@@ -238,45 +276,24 @@ class Ledger:
         return spans[list(COLUMNS)]
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
-        """Each entry that may be of the same trace, call or pool, with `request` and `state`."""
+        """Each entry that may be of the same trace, call or pool, with its request's facts."""
         import polars as pl
 
         names = json.dumps([*spans["trace_id"].unique(), *_pools(spans)])
         rows = self._query(
-            "SELECT id, state FROM requests WHERE id <= ? AND id IN ("
+            "SELECT id, state, attempts FROM requests WHERE id <= ? AND id IN ("
             " SELECT id FROM traces WHERE trace_id IN (SELECT value FROM json_each(?))"
             " UNION SELECT id FROM pools WHERE pool IN (SELECT value FROM json_each(?))"
             " UNION SELECT id FROM requests WHERE last_call >= ? AND first_call <= ?) ORDER BY id",
             *(up_to, names, names, spans["called"].min(), spans["called"].max()),
         )
-        entries = [self.spans_of(request) for request, _ in rows]
+        entries = [self.spans_of(row[0]) for row in rows]
         counts = pl.Series([len(spans) for spans in entries], dtype=pl.Int64)
-        schema = {"request": pl.Int64, "state": pl.String}
+        schema = {"request": pl.Int64, "state": pl.String, "attempts": pl.Int64}
         requests = pl.DataFrame(rows, schema, orient="row").select(
             pl.all().repeat_by(counts).explode()
         )
         return pl.concat([spans.select(COLUMNS).clear(), *entries]).hstack(requests)
-
-    def sizes(self, traces: Iterable[str]) -> dict[str, int]:
-        """The most spans that the backend may have of each trace."""
-        return dict(
-            self._query(
-                "SELECT trace_id, SUM(count) FROM traces JOIN requests USING (id)"
-                " WHERE trace_id IN (SELECT value FROM json_each(?)) AND state IN (?, ?, ?)"
-                " GROUP BY trace_id",
-                *(json.dumps(list(traces)), State.ACCEPTED, State.UNCHECKED, State.DOUBT),
-            )
-        )
-
-    def stored_traces(self) -> list[str]:
-        """A few small traces that the backend should have: the first it took, and the latest."""
-        select = (
-            "SELECT trace_id FROM traces JOIN requests USING (id) WHERE state IN (?, ?)"
-            " GROUP BY trace_id HAVING SUM(count) <= ? ORDER BY MAX(state = ?) DESC, MAX(id)"
-        )
-        values = State.ACCEPTED, State.UNCHECKED, MAX_READABLE_SPANS, State.ACCEPTED
-        ends = [self._query(f"{select} {order} LIMIT 3", *values) for order in ("ASC", "DESC")]
-        return list(dict.fromkeys(trace for rows in ends for (trace,) in rows))
 
     def complete(self, signature: str) -> dict[int, Complete]:
         columns = ", ".join(Complete._fields)
@@ -291,16 +308,18 @@ class Ledger:
         with self._writing() as db:
             db.executemany("REPLACE INTO complete VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def knows_other_credentials(self, headers: Mapping[str, str]) -> bool:
-        known = self._query("SELECT salt, fingerprint FROM credentials")
-        changed = any(_fingerprint(headers, salt) != fingerprint for salt, fingerprint in known)
-        return changed and bool(self.requests(State.ACCEPTED, State.UNCHECKED))
-
-    def remember_credentials(self, headers: Mapping[str, str]) -> None:
-        salt = os.urandom(16)
+    def mark_none_complete(self) -> None:
         with self._writing() as db:
-            db.execute("DELETE FROM credentials")
-            db.execute("INSERT INTO credentials VALUES (?, ?)", [salt, _fingerprint(headers, salt)])
+            db.execute("DELETE FROM complete")
+
+    def facts(self) -> dict[str, Any]:
+        """What it knows of its destination."""
+        return {name: json.loads(text) for name, text in self._query("SELECT * FROM facts")}
+
+    def remember(self, facts: Mapping[str, object]) -> None:
+        rows = [(name, json.dumps(value)) for name, value in facts.items()]
+        with self._writing() as db:
+            db.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
 
 class _Row(NamedTuple):
@@ -309,7 +328,7 @@ class _Row(NamedTuple):
     blob: bytes
     traces: list[str]
     pools: list[str]
-    facts: tuple[object, ...]
+    extent: tuple[object, ...]
 
     @classmethod
     def of(cls, spans: "pl.DataFrame") -> "_Row":
@@ -319,17 +338,25 @@ class _Row(NamedTuple):
         blob = (
             spans[list(COLUMNS)].write_ipc(None, compression="lz4", compat_level=plain).getvalue()
         )
-        facts = spans.height, spans["called"].min(), spans["called"].max()
-        return cls(blob, spans["trace_id"].unique().to_list(), _pools(spans), facts)
+        extent = spans.height, spans["called"].min(), spans["called"].max()
+        return cls(blob, spans["trace_id"].unique().to_list(), _pools(spans), extent)
 
-    def insert(self, db: sqlite3.Connection, state: State, at: float) -> int:
-        insert = "INSERT INTO requests VALUES (NULL, ?, ?, NULL, ?, ?, ?)"
-        request = db.execute(insert, [state, at, *self.facts]).lastrowid or 0
-        db.execute(
-            "INSERT INTO blobs VALUES (?, ?, ?)", [request, zlib.crc32(self.blob), self.blob]
-        )
-        db.executemany("INSERT INTO traces VALUES (?, ?)", [(t, request) for t in self.traces])
-        db.executemany("INSERT INTO pools VALUES (?, ?)", [(p, request) for p in self.pools])
+    def write(
+        self,
+        db: sqlite3.Connection,
+        request: int | None,
+        state: State,
+        at: float = 0,
+        attempts: int = 0,
+        on_its_way: float = 0,
+        note: str | None = None,
+    ) -> int:
+        values = [request, state, at, note, *self.extent, attempts, on_its_way]
+        request = db.execute(f"REPLACE INTO requests VALUES (?{', ?' * 8})", values).lastrowid or 0
+        checksum = zlib.crc32(self.blob)
+        db.execute("REPLACE INTO blobs VALUES (?, ?, ?)", [request, checksum, self.blob])
+        db.executemany("REPLACE INTO traces VALUES (?, ?)", [(t, request) for t in self.traces])
+        db.executemany("REPLACE INTO pools VALUES (?, ?)", [(p, request) for p in self.pools])
         return request
 
 
@@ -339,17 +366,6 @@ def _pools(spans: "pl.DataFrame") -> list[str]:
     return list(
         {pool for column in named if column.count() for pool in column.drop_nulls().unique()}
     )
-
-
-def _delete(db: sqlite3.Connection, request: int) -> None:
-    """Its rows in `traces` and `pools` may stay: ids are never used again."""
-    db.execute("DELETE FROM requests WHERE id = ?", [request])
-    db.execute("DELETE FROM blobs WHERE id = ?", [request])
-
-
-def _fingerprint(headers: Mapping[str, str], salt: bytes) -> bytes:
-    credentials = json.dumps(sorted((name.lower(), value) for name, value in headers.items()))
-    return hashlib.pbkdf2_hmac("sha256", credentials.encode(), salt, 5000)
 
 
 def damaged(file: Path) -> ReplayError:

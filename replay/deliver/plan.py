@@ -1,11 +1,12 @@
-"""Decides what to do with each span, from the ledger and from what the backend says it has."""
+"""The rules that give each span its state, from the ledger and from what the backend has."""
 
-from enum import StrEnum
+from collections import Counter
+from collections.abc import Mapping
 
 import polars as pl
 
 from replay.deliver.counted import with_counted
-from replay.deliver.ledger import COLUMNS, State
+from replay.deliver.ledger import COLUMNS, DELIVERED, State
 from replay.deliver.live import Stay
 from replay.model import ids
 from replay.model import spans as table
@@ -17,29 +18,16 @@ _PROMPT = ["trace_id", "prompt_index"]
 _SHARES_LIVE_IDS = table.agent_is(lambda agent: agent.shares_live_trace_ids)
 
 
-class Fate(StrEnum):
-    SEND = "send"
-    THERE = "there"
-    #: Not final yet.
-    HELD = "held"
-    LIVE = "live"
-    #: Rejected in an earlier run.
-    SET_ASIDE = "set_aside"
-
-
-def is_fate(fate: Fate) -> pl.Expr:
-    return col("fate") == fate.value
-
-
-def _in_state(*states: State) -> pl.Expr:
+def in_state(*states: State) -> pl.Expr:
     return col("state").is_in([state.value for state in states])
 
 
-def _among(name: str, rows: pl.DataFrame) -> pl.Expr:
+def among(name: str, rows: pl.DataFrame) -> pl.Expr:
     return col(name).is_in(rows[name].drop_nulls().implode()).fill_null(False)
 
 
-is_delivered = _in_state(State.ACCEPTED, State.UNCHECKED, State.DOUBT)
+def _becomes(state: State, which: pl.Expr) -> pl.Expr:
+    return pl.when(which).then(pl.lit(state.value))
 
 
 def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
@@ -54,59 +42,92 @@ def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
 
 def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
     """Makes these entries due again. They stay, since a root's first start must not be lost."""
-    due = pl.when(which & ~_in_state(State.LIVE)).then(pl.lit(State.GAP.value))
-    return history.with_columns(state=due.otherwise("state"))
+    which = which & ~in_state(State.LIVE)
+    return history.with_columns(
+        state=pl.coalesce(_becomes(State.DUE, which), "state"),
+        attempts=pl.when(which).then(0).otherwise("attempts"),
+    )
 
 
-def with_fates(spans: pl.DataFrame, history: pl.DataFrame, include_live: bool) -> pl.DataFrame:
-    """Adds `fate` and some flags, and gives a root the start that it was first sent with."""
-    delivered = history.filter(is_delivered)
-    sent = delivered.group_by("span_id").agg(covered=pl.max("covers"), was=pl.last("digest"))
+def with_states(
+    spans: pl.DataFrame, history: pl.DataFrame, include_live: bool, earlier: int
+) -> pl.DataFrame:
+    """Adds `state`, `attempts` and `changed`, and gives a root the start it was first sent with.
+
+    Of what is there, only what this run has sent, after request `earlier`, is `ACCEPTED`.
+    """
+    delivered = history.filter(in_state(*DELIVERED))
+    sent = delivered.group_by("span_id").agg(
+        pl.last("state", "digest", "request", "attempts").name.prefix("sent_"),
+        covered=pl.max("covers"),
+    )
     roots = history.filter(col("covers").is_not_null())
     roots = roots.group_by("span_id").agg(first_start=pl.first("start"))
-    was_sent = col("was").is_not_null()
-    has_grown = (col("covers") > col("covered")).fill_null(False)
-    live = history.filter(_in_state(State.LIVE) & (not include_live))
-    fate = pl.coalesce(
-        pl.when(condition).then(pl.lit(fate.value))
-        for condition, fate in (
-            ((was_sent & ~has_grown) | col("counted"), Fate.THERE),
-            (~col("final"), Fate.HELD),
-            (_among("span_id", history.filter(_in_state(State.REJECTED))), Fate.SET_ASIDE),
-            (_among("span_id", live), Fate.LIVE),
-            (pl.lit(True), Fate.SEND),
-        )
+    was_sent = col("sent_state").is_not_null()
+    is_there = was_sent & ~(col("covers") > col("covered")).fill_null(False)
+    is_unsure = col("sent_state").is_in([State.DOUBT.value, State.SET_ASIDE.value])
+    is_ours = (col("sent_request") > earlier) & (col("sent_attempts") > 0)
+    live = history.filter(in_state(State.LIVE) & (not include_live))
+    state = pl.coalesce(
+        pl.when(is_there & is_unsure).then("sent_state"),
+        _becomes(State.ACCEPTED, is_there & is_ours),
+        _becomes(State.STORED, is_there | col("counted")),
+        _becomes(State.HELD, ~col("final")),
+        _becomes(State.REJECTED, among("span_id", history.filter(in_state(State.REJECTED)))),
+        _becomes(State.LIVE, among("span_id", live)),
+        pl.lit(State.DUE.value),
     )
     start = pl.coalesce("first_start", "start")
     return (
         looked_up(looked_up(with_counted(spans, delivered), sent, "span_id"), roots, "span_id")
         .with_columns(
-            fate=fate,
-            changed=was_sent & ~table.is_root & (col("was") != col("digest")),
-            again=was_sent | _among("span_id", history.filter(_in_state(State.GAP))),
-            blind=~was_sent & _among("span_id", history.filter(_in_state(State.BLIND_RETRY))),
-            doubted=_among("span_id", history.filter(_in_state(State.RETRY, State.BLIND_RETRY))),
+            state=state,
+            attempts=among("span_id", _tried_once(history)).cast(pl.Int64),
+            changed=was_sent & ~table.is_root & (col("sent_digest") != col("digest")),
+            again=was_sent,
             start=start,
             end=pl.max_horizontal(start, "end"),
         )
-        .drop("counted", "covered", "was", "first_start")
+        .drop("counted", "first_start", *sent.columns[1:])
     )
+
+
+def _tried_once(history: pl.DataFrame) -> pl.DataFrame:
+    """The spans whose latest entry has used up an attempt."""
+    tried = in_state(State.DUE) & (col("attempts") > 0)
+    entries = history.filter(among("span_id", history.filter(tried)))
+    return entries.unique("span_id", keep="last").filter(tried)
+
+
+def counts(
+    spans: pl.DataFrame, families: list[int], excluded: Mapping[int, int]
+) -> dict[int, Counter[str]]:
+    """For each family, its spans by state, and its `changed`, `unread`, `sessions`, `excluded`."""
+    found = {family: Counter({"excluded": excluded.get(family, 0)}) for family in families}
+    for family, state, number in spans.group_by("family", "state").len().iter_rows():
+        found[family][state] = number
+    others = spans.group_by("family").agg(
+        pl.sum("changed"),
+        unread=(col("unread") & in_state(State.DUE)).sum(),
+        sessions=col("trace_id").n_unique(),
+    )
+    for row in others.iter_rows(named=True):
+        found[row.pop("family")].update(row)
+    return found
 
 
 def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
     """Ledger entries for what the backend has, though this ledger never sent it."""
-    unsent = spans.filter(
-        ~is_fate(Fate.THERE), ~is_fate(Fate.LIVE), ~(table.is_root & col("again"))
-    )
+    unsent = spans.filter(~in_state(State.LIVE, *DELIVERED), ~(table.is_root & col("again")))
     found = stored.select("span_id", stored_start="start", others=pl.len().over("trace_id") - 1)
     same_id = unsent.join(found, on="span_id").with_columns(
         start=pl.when(table.is_root).then(pl.coalesce("stored_start", "start")).otherwise("start"),
         covers=pl.when(table.is_root).then(pl.min_horizontal("covers", "others")),
     )
     # The call went out under another id: while another session owned it, or traced live.
-    foreign = stored.filter(~_among("span_id", spans))
+    foreign = stored.filter(~among("span_id", spans))
     same_call = (
-        unsent.filter(col("fingerprint").is_not_null(), ~_among("span_id", stored))
+        unsent.filter(col("fingerprint").is_not_null(), ~among("span_id", stored))
         .drop("trace_id", "span_id")
         .join(foreign, on=["start", "tokens"])
     )
@@ -137,15 +158,15 @@ def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
 
 def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:
     """The prompts during which the backend has another's spans, and none of ours."""
-    foreign = stored.filter(~_among("span_id", spans), ~_among("span_id", history))
-    ours = spans.filter(_among("span_id", stored))
-    prompts = spans.filter(col("kind") == "prompt", is_fate(Fate.SEND), _SHARES_LIVE_IDS)
+    foreign = stored.filter(~among("span_id", spans), ~among("span_id", history))
+    ours = spans.filter(among("span_id", stored))
+    prompts = spans.filter(col("kind") == "prompt", in_state(State.DUE), _SHARES_LIVE_IDS)
     prompts = prompts.join(ours, on=_PROMPT, how="anti").select(*_PROMPT, "start", "end")
     times = foreign.select("trace_id", at="start")
     during = prompts.join(times, on="trace_id").filter(
         col("at").is_between(col("start"), col("end")).fill_null(True)
     )
-    return spans.filter(is_fate(Fate.SEND)).join(during, on=_PROMPT, how="semi")
+    return spans.filter(in_state(State.DUE)).join(during, on=_PROMPT, how="semi")
 
 
 def with_live_extension(spans: pl.DataFrame, stays: list[Stay]) -> pl.DataFrame:
@@ -170,12 +191,12 @@ def with_presumed_live(spans: pl.DataFrame, stays: list[Stay], read: list[str]) 
         spans = _turned_live(
             spans, (col("live_extension").fill_null(False) & ~told).any().over(_PROMPT)
         )
-    if spans.select(is_fate(Fate.LIVE).any()).item():
-        nothing_below = (table.is_root | is_fate(Fate.LIVE) | is_fate(Fate.HELD)).all()
+    if spans.select(in_state(State.LIVE).any()).item():
+        nothing_below = (table.is_root | in_state(State.LIVE, State.HELD)).all()
         spans = _turned_live(spans, nothing_below.over("trace_id"))
     return spans
 
 
 def _turned_live(spans: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
-    live = pl.when(which & is_fate(Fate.SEND)).then(pl.lit(Fate.LIVE.value))
-    return spans.with_columns(fate=live.otherwise("fate"))
+    live = _becomes(State.LIVE, which & in_state(State.DUE))
+    return spans.with_columns(state=pl.coalesce(live, "state"))

@@ -1,176 +1,100 @@
-"""Asks Future AGI which spans of a trace it has stored."""
+"""Asks a backend what it has stored, and waits while it cannot tell."""
 
 import threading
 import time
-import uuid
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-import msgspec
-import tenacity
-
-from replay.deliver.destination import MAX_READABLE_SPANS
-from replay.deliver.http import BACKOFF, CONNECTIONS, Client, Failure, Response, latest_result
-from replay.deliver.ledger import Ledger
-from replay.deliver.replies import complaint
-from replay.deliver.waiting import down_to
-from replay.errors import TryLater
+from replay.deliver.backends.base import Backend, StoredSpan, Wanted
+from replay.deliver.http import Client, Result, patiently
+from replay.deliver.replies import Busy, Denied, InDoubt, Reply
+from replay.errors import ReplayError, TryLater
 from replay.runtime.watcher import Watcher
 
-#: The backend acknowledges spans before it stores them.
-STORING_SECONDS = 15
-PATIENCE_SECONDS = 20
-MAX_FAILURES_IN_A_ROW = 4
-REST_SECONDS = 60
-
-
-class StoredSpan(NamedTuple):
-    start: int | None
-    total_tokens: int | None
-
-
-#: A trace's spans by id. Empty if the trace was not found, and None if the read failed.
-Reading = dict[str, StoredSpan] | None
-
-
-class _Node(msgspec.Struct):
-    observation_span: dict[str, Any]
-    children: list["_Node"] | None = None
-
-
-class _Tree(msgspec.Struct):
-    observation_spans: list[_Node]
-
-
-class _Reply(msgspec.Struct):
-    result: _Tree
+#: Past this, the fault is taken to be the backend's and not one read's.
+MAX_FAILURES_IN_A_ROW = 3
 
 
 class Reader:
-    def __init__(self, client: Client, ledger: Ledger, retry_for: float, watcher: Watcher) -> None:
-        self._client, self._ledger, self._watcher = client, ledger, watcher
-        self._retry_for = retry_for
-        self._patience = min(retry_for, PATIENCE_SECONDS)
-        #: Why the latest failed read failed.
-        self.failure: str | None = None
-        self.keys_refused = False
-        self._failures, self._resting_until = 0, 0.0
-        self._abandoned = threading.Event()
-        self._readable_trace: str | None = None
+    def __init__(
+        self, backend: Backend, client: Client, retry_for: float, watcher: Watcher
+    ) -> None:
+        self._backend, self._client = backend, client
+        self._retry_for, self._watcher = retry_for, watcher
+        #: None until the project has been seen.
+        self.project_id: str | None = None
+        #: The first read that was given up.
+        self.failure: TryLater | None = None
+        self._failures = 0
 
-    def wait_for_storing(self, last_request: float) -> None:
-        if (seconds := min(last_request - time.time(), 0) + STORING_SECONDS) > 0:
-            self._watcher.note(f"Waiting {seconds:.0f} s for the backend to store what it was sent")
-            time.sleep(seconds)
+    def find_project(self) -> str | None:
+        """Raises `TryLater` if the backend will not say."""
+        self.project_id = self.project_id or self._ask(self._backend.find_project)
+        return self.project_id
 
-    def read(self, sizes: Mapping[str, int]) -> dict[str, Reading]:
-        """`sizes` has the traces to read, each with the most spans that it may have."""
-        readings: dict[str, Future[Reading]] = {}
-        running: set[Future[Reading]] = set()
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
+    def await_project(self) -> str | None:
+        """For a project that was just sent its first span."""
+        deadline, pause = time.monotonic() + self._backend.storing_seconds, 0.25
+        while not self.find_project() and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, pause := 2 * pause))
+        return self.project_id
+
+    def read(self, traces: Sequence[Wanted]) -> tuple[list[StoredSpan], set[str]]:
+        """The stored spans, and the traces that could not be read."""
+        stored, unread, at_once = [], set[str](), self._backend.traces_a_read
+        for first in range(0, len(traces), at_once):
+            some = traces[first : first + at_once]
             try:
-                for trace, size in sizes.items():
-                    readings[trace] = pool.submit(self._read, trace, size)
-                    running = down_to(CONNECTIONS - 1, running | {readings[trace]})
-                down_to(0, running)
-            except BaseException:
-                self._abandoned.set()
-                raise
-        return {trace: reading.result() for trace, reading in readings.items()}
+                stored += self._read(some)
+            except TryLater:
+                unread.update(trace.trace_id for trace in some)
+        return stored, unread
 
-    def trusted(self, readings: dict[str, Reading]) -> dict[str, Reading]:
-        """A missing trace and a failing backend get one answer. A stored trace tells them apart."""
-        if {} in readings.values() and not self.finds_traces():
-            self.failure = self.failure or "HTTP 400, also for traces that should be there"
-            return {trace: reading or None for trace, reading in readings.items()}
-        return readings
+    def give_up(self) -> None:
+        self._failures = MAX_FAILURES_IN_A_ROW
 
-    def finds_traces(self) -> bool:
-        known = [self._readable_trace] if self._readable_trace else self._ledger.stored_traces()
-        return any(self._read(trace, 0) for trace in known)
+    def _read(self, traces: Sequence[Wanted]) -> list[StoredSpan]:
+        if self.failure and self._failures >= MAX_FAILURES_IN_A_ROW:
+            raise self.failure
+        if not self.project_id:
+            return []
+        return self._ask(partial(self._backend.read, project_id=self.project_id, traces=traces))
 
-    def _read(self, trace: str, size: int) -> Reading:
-        if time.monotonic() < self._resting_until:
-            return None
-        too_large = size > MAX_READABLE_SPANS
-        reply = self._get(trace, 0 if too_large or self._failures else self._patience)
-        if _is_not_found(reply):
-            reply = self._get(trace, 0 if too_large else self._patience)
-        reading = {} if _is_not_found(reply) else _parse(reply)
-        if reading is not None:
-            self._failures = 0
-            self._readable_trace = trace if reading else self._readable_trace
-        elif not too_large:
-            self._note_failure(reply)
-        return reading
+    def _ask(self, question: Callable[..., Result]) -> Result:
+        """A question may take many requests. A throttled one is repeated alone."""
+        address = self._backend.address
+        try:
+            answer = self._patiently(partial(question, self._get))
+        except Denied as error:
+            raise ReplayError(
+                f"{address} cannot be read back: {error}. Nothing is sent unread, as it might be"
+                " there already. If reading cannot be had, run once with --no-read-back"
+            ) from None
+        except TryLater as error:
+            self._failures += 1
+            self.failure = self.failure or TryLater(
+                f"{address} could not be read back: {error}. Nothing is lost. Try again later"
+            )
+            raise self.failure from None
+        self._failures = 0
+        return answer
 
-    def _get(self, trace: str, patience: float) -> Response | Failure:
-        """A host that is down could take no spans either, so giving up on it would gain nothing."""
-        destination = self._client.destination
-        one_host = urlsplit(destination.url).netloc == urlsplit(destination.read_url).netloc
+    def _get(self, path: str, query: Mapping[str, str | int]) -> Reply:
+        def attempt() -> Reply:
+            try:
+                reply = self._client.get(path, query)
+            except InDoubt as error:
+                raise (Denied if error.lasting else Busy)(str(error)) from None
+            if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
+                raise Busy(self._backend.complaint(reply), reply.retry_after)
+            return reply
 
-        def is_down(reply: Response | Failure) -> bool:
-            return one_host and isinstance(reply, Failure) and not (reply.sent or reply.lasting)
+        try:
+            return self._patiently(attempt)
+        except Busy as error:
+            raise TryLater(str(error)) from None
 
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            seconds = self._retry_for if is_down(latest_result(state)) else patience
-            return tenacity.stop_before_delay(seconds)(state) or self._abandoned.is_set()
-
-        reply = tenacity.Retrying(
-            retry=tenacity.retry_if_result(_may_pass),
-            wait=BACKOFF,
-            stop=gives_up,
-            sleep=tenacity.sleep_using_event(self._abandoned),
-            retry_error_callback=latest_result,
-        )(self._client.get, f"/{uuid.UUID(trace)}/")
-        if isinstance(reply, Failure) and is_down(reply):
-            raise TryLater(f"{destination.address}: {reply.reason}. Try again later")
-        return reply
-
-    def _note_failure(self, reply: Response | Failure) -> None:
-        reason = reply.reason if isinstance(reply, Failure) else complaint(reply)
-        self.failure = self._client.without_keys(reason)[:200]
-        self.keys_refused = isinstance(reply, Response) and reply.status in (401, 403)
-        self._failures += 1
-        if self._failures >= MAX_FAILURES_IN_A_ROW:
-            self._resting_until = time.monotonic() + REST_SECONDS
-
-
-def _is_not_found(reply: Response | Failure) -> bool:
-    return isinstance(reply, Response) and reply.status == 400
-
-
-def _may_pass(reply: Response | Failure) -> bool:
-    if isinstance(reply, Failure):
-        return not reply.lasting
-    return reply.status in (429, 500, 502, 503, 504)
-
-
-def _parse(reply: Response | Failure) -> Reading:
-    if isinstance(reply, Failure) or reply.status != 200:
-        return None
-    try:
-        tree = msgspec.json.decode(reply.body, type=_Reply).result
-        return {str(span["id"]).lower(): _stored(span) for span in _walk(tree.observation_spans)}
-    except (ValueError, KeyError, RecursionError):
-        return None
-
-
-def _walk(nodes: list[_Node]) -> Iterator[dict[str, Any]]:
-    for node in nodes:
-        yield node.observation_span
-        yield from _walk(node.children or [])
-
-
-def _stored(span: dict[str, Any]) -> StoredSpan:
-    """A time with no zone is ClickHouse's, in UTC."""
-    tokens = span.get("total_tokens")
-    try:
-        moment = datetime.fromisoformat(span["start_time"])
-        start = round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
-    except (KeyError, TypeError, ValueError):
-        start = None
-    return StoredSpan(start, tokens if isinstance(tokens, int) else None)
+    def _patiently(self, attempt: Callable[[], Result]) -> Result:
+        """After a read has used up its time, the next get one try each."""
+        seconds = 0 if self._failures else self._retry_for
+        return patiently(attempt, seconds, self._watcher, threading.Event())

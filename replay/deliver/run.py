@@ -1,105 +1,186 @@
-"""An upload with work to do: rounds of planning and sending, until nothing is in doubt."""
+"""An upload with work to do: rounds of reading back and sending, until nothing is in doubt."""
 
-import random
+import math
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import polars as pl
 
-from replay.deliver.account import Account
-from replay.deliver.courier import Courier
-from replay.deliver.credentials import check_credentials
-from replay.deliver.doubts import clear_up
-from replay.deliver.fields import fields_of
-from replay.deliver.ledger import State
-from replay.deliver.link import Link
-from replay.deliver.outgoing import outgoing
-from replay.deliver.plan import Fate, is_fate
-from replay.deliver.planner import Planner
-from replay.deliver.readback import STORING_SECONDS
-from replay.deliver.scope import Scope
-from replay.deliver.tally import Tally
+from replay.deliver import plan
+from replay.deliver.destination import Destination
+from replay.deliver.ledger import Request, State
+from replay.deliver.plan import in_state
+from replay.deliver.progress import Progress
+from replay.deliver.reconcile import Planner, reconcile
+from replay.deliver.result import UploadResult
+from replay.deliver.select import outgoing
+from replay.deliver.send import Sender
 from replay.errors import ReplayError, TryLater
-
-#: Where nothing can be read back, each further round may store a request once more.
-MAX_BLIND_ROUNDS = 2
+from replay.job import Job
+from replay.model import spans as table
+from replay.otlp.fields import Field, fields_of
+from replay.selection import DAY_MS
 
 
 class Run:
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._link, self._tally = scope, Link(scope), Tally()
-        self._ledger, self._watcher = scope.ledger, scope.job.watcher
+    def __init__(self, job: Job, destination: Destination, progress: Progress) -> None:
+        self._job, self._destination, self._progress = job, destination, progress
+        self._backend, self._ledger = destination.backend, destination.ledger
+        self._options = destination.options
         #: The ledger's requests up to this one were made by earlier runs.
         self._earlier = self._ledger.last_request()
+        self._is_first = not self._ledger.has_deliveries()
+        self._oldest_due = math.inf
+        #: How many spans reconciling has put into each state.
+        self._found: Counter[State] = Counter()
+        self.sender = Sender(job, destination, progress.moved)
 
-    def upload(self, account: Account) -> Account:
-        link, terms = self._link, self._scope.terms
-        stopped: tuple[str, ...] = ()
-        with closing(link):
-            try:
-                if terms.dry_run:
-                    due = (s if terms.list_fields else s.clear() for s in self._due_spans())
-                    account = account._replace(fields=tuple(fields_of(due)))
-                else:
-                    self._rounds()
-            except ReplayError as error:
-                account, stopped = account._replace(exit_code=error.exit_code), (str(error),)
-        if link.reader and link.reader.failure:
-            self._watcher.note(f"Some traces could not be read back: {link.reader.failure}")
-        account = account._replace(
-            rejected=link.rejected,
-            requests=sum(courier.requests for courier in link.couriers),
-            problems=(*link.problems, *stopped),
-        )
-        unseen = [c for f, c in self._scope.complete().items() if f not in self._tally.counts]
-        return self._tally.entered_in(account).concluded(unseen)
+    def upload(self) -> UploadResult:
+        fields: list[Field] = []
+        stopped = None
+        try:
+            if self._options.dry_run:
+                lists = self._options.list_fields
+                fields = fields_of(spans if lists else spans.clear() for spans in self._due_spans())
+            else:
+                self._deliver()
+        except ReplayError as error:
+            stopped = error
+        result, sender = self._progress.result(), self.sender
+        if result.sent:
+            age = (time.time() * 1000 - self._oldest_due) / DAY_MS
+            for advice in self._backend.advice(age, self._is_first):
+                self._job.watcher.note(advice)
+        rejected = sender.rejected + self._found[State.REJECTED]
+        return result._replace(
+            sent=max(result.sent - sender.partly_rejected, 0),
+            rejected=rejected + sender.partly_rejected,
+            rejected_earlier=max(result.rejected_earlier - rejected, 0),
+            in_doubt=result.in_doubt + sender.resent_in_doubt,
+            unchecked=result.unchecked + self._found[State.ACCEPTED],
+            requests=sender.requests,
+            problems=tuple(self.problems()),
+            fields=tuple(fields),
+        ).ended_by(stopped)
+
+    def problems(self) -> Iterator[str]:
+        yield from dict.fromkeys(self.sender.problems)
+        if count := self._found[State.REJECTED]:
+            yield (
+                f"{count:,} spans were accepted twice, and never stored. Check the backend's"
+                " retention. `--set-aside resend` sends them once more"
+            )
+        if count := self._found[State.SET_ASIDE]:
+            yield (
+                f"{count:,} spans are set aside: they were sent twice, and no reply said whether"
+                f" they were stored ({self._ledger.last_note(State.SET_ASIDE)}). Upload with"
+                " `--set-aside resend` if they are missing, or with `--set-aside dismiss`"
+            )
+
+    def connect(self, may_send: bool = True) -> bool:
+        """Makes sure that the ledger is this project's. False if there is no such project yet."""
+        destination = self._destination
+        is_unlisted = destination.reads_back and not destination.reader.find_project()
+        if is_unlisted and not (may_send and self._make_project()):
+            return False
+        destination.confirm(self._earlier)
+        return True
+
+    def reconcile(self, requests: list[Request], deadline: float = math.inf) -> Counter[State]:
+        found = reconcile(self._destination, requests, self._job.watcher, deadline)
+        self._found += found
+        return found
+
+    def planner(self, reads: bool) -> Planner:
+        reader = self._destination.reader if reads else None
+        return Planner(self._destination, reader, self._progress.stays, self._earlier)
+
+    def _deliver(self) -> None:
+        destination = self._destination
+        if not self.connect():
+            return
+        self._take_up_set_aside()
+        self.reconcile([r for r in destination.open_requests() if r.id <= self._earlier])
+        self._rounds()
+        if destination.reads_back and destination.reader.failure:
+            raise destination.reader.failure
+
+    def _take_up_set_aside(self) -> None:
+        ledger, choice = self._ledger, self._options.set_aside
+        if choice == "dismiss":
+            ledger.move(r._replace(state=State.ACCEPTED) for r in ledger.requests(State.SET_ASIDE))
+        elif choice or self._options.resend:
+            waiting = ledger.requests(State.SET_ASIDE, State.REJECTED)
+            ledger.move(r._replace(state=State.DUE, attempts=min(r.attempts, 1)) for r in waiting)
 
     def _rounds(self) -> None:
-        ledger, reader = self._ledger, self._link.reader
-        check_credentials(self._scope, self._link)
-        clear_up(ledger, reader, ledger.open_requests(readable=bool(reader)), self._watcher)
-        self._earlier = ledger.last_request()
-        stalled_since, stalled_rounds = time.monotonic(), 0
-        while doubt := (courier := self._round()).doubt:
-            if courier.done:
-                stalled_since, stalled_rounds = time.monotonic(), 0
-            stalled_rounds += 1
-            pause = STORING_SECONDS if reader else random.uniform(0.5, 1.5)
-            out_of_time = time.monotonic() + pause - stalled_since > self._scope.terms.retry_for
-            blind = not reader or reader.failure
-            if out_of_time or (blind and stalled_rounds >= MAX_BLIND_ROUNDS):
-                raise TryLater(
-                    f"{self._scope.destination.address}: {doubt}. {ledger.count(State.DOUBT):,}"
-                    " spans are in doubt, and the next run takes them up"
-                )
-            time.sleep(0 if reader else pause)
-            clear_up(ledger, reader, ledger.requests(State.DOUBT), self._watcher)
-
-    def _round(self) -> Courier:
-        link, scope, passes = self._link, self._scope, len(self._link.couriers)
-        try:
-            return link.send(self._due_spans())
-        finally:
-            for courier in link.couriers[passes:]:
-                self._tally.delivered(courier.done)
-            if not link.rejected:  # else the next run counts those as set aside
+        """They go on while anything arrives, and for `retry_for` after that."""
+        sender, retry_for = self.sender, self._options.retry_for
+        deadline = time.time() + retry_for
+        while True:
+            accepted = sender.accepted
+            try:
+                sender.send(self._due_spans())
+            finally:
                 with suppress(ReplayError):  # only a short cut for later runs
-                    self._ledger.mark_complete(
-                        scope.signature, scope.families, self._tally.complete()
-                    )
+                    self._progress.save()
+            doubts = [r for r in self._ledger.requests(State.DOUBT) if r.id > self._earlier]
+            if not doubts:
+                return
+            if has_moved := sender.accepted > accepted:
+                deadline = time.time() + retry_for
+            found = self.reconcile(doubts, deadline)
+            if has_moved or found[State.STORED] or found[State.SET_ASIDE]:
+                deadline = time.time() + retry_for
+            elif found[State.DOUBT] or time.time() > deadline:
+                raise TryLater(
+                    f"{self._backend.address}: {sender.doubt}. {found.total():,} spans are in"
+                    " doubt, and the next run takes them up"
+                )
 
     def _due_spans(self) -> Iterator[pl.DataFrame]:
-        """What was in doubt goes last, so that a request that always fails blocks no other."""
-        scope, complete = self._scope, self._scope.complete()
-        families = [family.id for family in scope.families]
-        families = [f for f in families if f not in complete and not self._tally.is_finished(f)]
-        planner, doubted = Planner(scope, self._link.reader), []
-        for batch in outgoing(scope.job, families, scope.terms.settle, "Uploading"):
-            spans = planner.for_upload(batch.spans, self._earlier if scope.terms.resend else None)
-            self._tally.planned(batch, spans, planner.unread)
-            due = spans.filter(is_fate(Fate.SEND))
-            if due["doubted"].any():
-                doubted.append(due.filter("doubted"))
-            yield due.filter(~pl.col("doubted"))
-        yield from doubted
+        """Last attempts go last, so that they wait for the backend without holding up others."""
+        options, progress, last_attempts = self._options, self._progress, []
+        planner = self.planner(reads=self._destination.reads_back and not options.dry_run)
+        for batch in outgoing(self._job, progress.unfinished(), options.settle, "Uploading"):
+            spans = planner.for_upload(batch.spans, options.resend)
+            progress.planned(plan.counts(spans, batch.families, batch.excluded), batch.out_of_range)
+            due = spans.filter(in_state(State.DUE), ~pl.col("unread"))
+            oldest = due.select(pl.col("start").filter(~pl.col("again")).min()).item()
+            self._oldest_due = min(self._oldest_due, oldest or math.inf)
+            if due["attempts"].max() and not self._destination.reads_back:
+                last_attempts.append(due.filter(pl.col("attempts") > 0))
+                due = due.filter(attempts=0)
+            yield due
+        yield from last_attempts
+
+    def _make_project(self) -> bool:
+        """Sends one root, which has no usage to double, and waits for its project to be listed.
+
+        A project of another workspace takes spans too, but is never listed.
+        """
+        planner, sender = self.planner(reads=False), self.sender
+        batches = outgoing(self._job, self._job.families(), self._options.settle, "Uploading")
+        planned = (planner.for_upload(batch.spans, resend=True) for batch in batches)
+        roots = (spans.filter(table.is_root, in_state(State.DUE)) for spans in planned)
+        root = next((found.sort("start").head(1) for found in roots if found.height), None)
+        if root is None:
+            return False
+        self._is_first, self._oldest_due = True, root["start"][0]
+        deadline = time.time() + self._options.retry_for
+        while True:
+            sender.send([root])
+            if not (sender.accepted or sender.doubt):
+                raise ReplayError(f"{self._backend}: the project could not be made")
+            if self._destination.reader.await_project():
+                return True
+            if sender.accepted:
+                raise ReplayError(
+                    f"{self._backend} accepted a span, but does not list the project. Its name may"
+                    " be taken in another workspace: use that workspace's keys, or another name."
+                    " Or the read address may be another server's. No more was sent"
+                )
+            if time.time() > deadline:
+                raise TryLater(f"{self._backend.address}: {sender.doubt}. Try again later")

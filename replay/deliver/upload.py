@@ -1,28 +1,35 @@
 """The upload job. With nothing new it ends here, before anything heavy is imported."""
 
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 
-from replay.deliver.account import Account
+from replay.deliver.backends.base import Backend
 from replay.deliver.destination import Destination
-from replay.deliver.ledger import Ledger
-from replay.deliver.scope import Scope
-from replay.deliver.terms import Terms
+from replay.deliver.options import UploadOptions
+from replay.deliver.progress import Progress
+from replay.deliver.result import UploadResult
+from replay.errors import ReplayError
 from replay.job import Job
 
 
-def upload(job: Job, destination: Destination, terms: Terms) -> Account:
-    account = Account(repr(destination), terms.dry_run, job.intake)
-    with closing(Ledger(destination.ledger_file(job.config))) as ledger:
-        scope = Scope(job, destination, ledger, terms)
-        complete = scope.complete()
-        has_open_questions = not terms.dry_run and (
-            ledger.open_requests(readable=bool(destination.read_url))
-            or ledger.knows_other_credentials(destination.headers)
-        )
-        if len(complete) == len(scope.families) and not has_open_questions:
-            return account.concluded(complete.values())
+def upload(job: Job, backend: Backend, options: UploadOptions) -> UploadResult:
+    with Destination(job.config, backend, options, job.watcher) as destination:
+        progress = Progress(job, destination)
+        try:
+            if not _has_work(destination, progress):
+                return progress.result().ended_by(None)
+        except ReplayError as error:
+            return progress.result().ended_by(error)
 
         from replay.deliver.run import Run
 
-        with nullcontext() if terms.dry_run else ledger.exclusive():
-            return Run(scope).upload(account)
+        with nullcontext() if options.dry_run else destination.ledger.exclusive():
+            return Run(job, destination, progress).upload()
+
+
+def _has_work(destination: Destination, progress: Progress) -> bool:
+    if progress.unfinished():
+        return True
+    if destination.options.dry_run:
+        return False
+    has_open_questions = destination.options.set_aside or destination.open_requests()
+    return bool(has_open_questions) or not destination.is_as_recorded()

@@ -2,20 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 import polars as pl
 
-from replay.deliver.credentials import check_credentials
-from replay.deliver.destination import MAX_READABLE_SPANS, Destination
-from replay.deliver.ledger import Ledger
-from replay.deliver.link import Link
-from replay.deliver.outgoing import outgoing
-from replay.deliver.plan import Fate, is_fate
-from replay.deliver.planner import Planner
-from replay.deliver.scope import Scope
-from replay.deliver.terms import Terms
+from replay.deliver.backends.base import Backend
+from replay.deliver.destination import Destination
+from replay.deliver.ledger import DELIVERED, State
+from replay.deliver.options import UploadOptions
+from replay.deliver.plan import in_state
+from replay.deliver.progress import Progress
+from replay.deliver.run import Run
+from replay.deliver.select import outgoing
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import Job
 from replay.store.store import Intake
@@ -41,88 +39,110 @@ class Verification(NamedTuple):
     repaired: int
     held_back: int
     traced_live: int
-    #: Sessions of over 1,000 spans that could not be read. They may never be.
-    too_large: int
     gaps: list[Gap]
     problems: list[str]
     exit_code: int
 
 
-def require_readable(destination: Destination) -> None:
-    destination.require_complete()
-    if not destination.read_url:
-        raise UsageError("verify needs an address to read from: set FI_BASE_URL")
+def require_readable(backend: Backend) -> None:
+    backend.require_complete()
+    if not backend.read_url:
+        raise UsageError(f"verify needs an address to read from: {backend.read_advice}")
 
 
-def verify(job: Job, destination: Destination, terms: Terms, repair: bool) -> Verification:
-    with closing(Ledger(destination.ledger_file(job.config))) as ledger, ledger.exclusive():
-        scope = Scope(job, destination, ledger, terms)
-        with closing(Link(scope)) as link:
-            return _Check(scope, link).result(repair)
+def verify(job: Job, backend: Backend, options: UploadOptions, repair: bool) -> Verification:
+    destination = Destination(job.config, backend, options, job.watcher, must_read=True)
+    with destination, destination.ledger.exclusive():
+        return _Check(job, destination, repair).result()
 
 
 class _Check:
-    def __init__(self, scope: Scope, link: Link) -> None:
-        assert link.reader
-        self.scope, self.link, self.reader = scope, link, link.reader
-        self.counts: Counter[str] = Counter()
-        self.gaps: list[Gap] = []
+    def __init__(self, job: Job, destination: Destination, repair: bool) -> None:
+        self._job, self._destination, self._repair = job, destination, repair
+        self._run = Run(job, destination, Progress(job, destination))
+        self._counts: Counter[str] = Counter()
+        self._gaps: list[Gap] = []
 
-    def result(self, repair: bool) -> Verification:
-        scope, link, counts, error = self.scope, self.link, self.counts, None
-        check_credentials(scope, link, may_send=False)
-        self.reader.wait_for_storing(scope.ledger.last_sent())
-        missing = self._missing_spans()
+    def result(self) -> Verification:
+        counts, sender, intake = self._counts, self._run.sender, self._job.intake
+        problems: list[str] = []
+        error: ReplayError | None = None
         try:
-            if repair:
-                link.send(missing)
-            for _ in missing:  # all of them, or those that sending never reached
-                pass
+            problems += self._prepare()
+            counts.update(missing=sender.accepted, stored=-sender.accepted)  # what made the project
+            missing = self._missing_spans()
+            try:
+                self._send(missing)
+            finally:
+                if sender.accepted:
+                    self._destination.ledger.mark_none_complete()
         except ReplayError as stopped:
             error = stopped
-        repaired = sum(courier.done.total() for courier in link.couriers) - link.rejected
-        problems = link.problems
-        if not error and counts["unreadable"]:
-            kind = ReplayError if self.reader.keys_refused else TryLater
-            error = kind(f"{counts['unreadable']} traces could not be read: {self.reader.failure}")
-        intake = scope.job.intake
+        error = error or self._destination.reader.failure
+        repaired = sender.accepted - sender.partly_rejected
+        problems += [*dict.fromkeys(sender.problems), *([str(error)] if error else [])]
         failed = counts["missing"] > repaired or bool(intake.problems)
         return Verification(
-            destination=repr(scope.destination),
+            destination=str(self._destination.backend),
             intake=intake,
             sessions=counts["sessions"],
-            stored=counts["stored"],
+            stored=max(counts["stored"], 0),
             missing=counts["missing"],
             unknown=counts["unknown"],
             repaired=repaired,
             held_back=counts["held_back"],
             traced_live=counts["traced_live"],
-            too_large=counts["too_large"],
-            gaps=self.gaps,
-            problems=[*problems, str(error)] if error else problems,
-            exit_code=error.exit_code if error and (repair or not failed) else int(failed),
+            gaps=self._gaps,
+            problems=problems,
+            exit_code=error.exit_code if error and (self._repair or not failed) else int(failed),
         )
 
+    def _prepare(self) -> list[str]:
+        """Waits for what may be on its way. If that cannot be read, nothing counts as missing."""
+        destination, reader = self._destination, self._destination.reader
+        try:
+            if not self._run.connect(may_send=self._repair):
+                return [f"{destination.backend}: these keys see no such project"]
+            self._run.reconcile(destination.open_requests())
+        except TryLater as error:
+            if error is not reader.failure:
+                raise
+        if reader.failure:
+            reader.give_up()
+        return []
+
+    def _send(self, missing: Iterator[pl.DataFrame]) -> None:
+        sender = self._run.sender
+        try:
+            if self._repair:
+                sender.send(missing)
+        except ReplayError:
+            self._count_rest(missing)
+            raise
+        self._count_rest(missing)
+        if sender.doubt and self._destination.ledger.requests(State.DOUBT):
+            raise TryLater(f"{self._destination.backend.address}: {sender.doubt}. Try again later")
+
+    def _count_rest(self, missing: Iterator[pl.DataFrame]) -> None:
+        for _ in missing:
+            pass
+
     def _missing_spans(self) -> Iterator[pl.DataFrame]:
-        job, planner = self.scope.job, Planner(self.scope, self.reader)
-        for batch in outgoing(job, job.families(), self.scope.terms.settle, "Verifying"):
+        job, planner, unread = self._job, self._run.planner(reads=True), pl.col("unread")
+        expected = in_state(State.DUE, *DELIVERED)
+        # A root that is there, but covers less than it now could, is the next upload's to send.
+        missing = ~unread & in_state(State.DUE) & ~pl.col("listed")
+        for batch in outgoing(job, job.families(), self._destination.options.settle, "Verifying"):
             spans = planner.for_verify(batch.spans)
-            unread = pl.col("trace_id").is_in(planner.unread)
-            expected = is_fate(Fate.SEND) | is_fate(Fate.THERE)
-            # A root that is there, but covers less than it now could, is the next upload's to send.
-            there = [span for reading in planner.readings.values() for span in reading or ()]
-            missing = ~unread & is_fate(Fate.SEND) & ~pl.col("span_id").is_in(there)
             sessions = spans.group_by("session_id", "trace_id", maintain_order=True).agg(
                 stored=(expected & ~unread & ~missing).sum(),
                 missing=missing.sum(),
                 unknown=(expected & unread).sum(),
-                held_back=is_fate(Fate.HELD).sum(),
-                traced_live=is_fate(Fate.LIVE).sum(),
-                too_large=unread.any() & (pl.len() > MAX_READABLE_SPANS),
-                unreadable=unread.any() & (pl.len() <= MAX_READABLE_SPANS),
+                held_back=in_state(State.HELD).sum(),
+                traced_live=in_state(State.LIVE).sum(),
             )
             totals = sessions.drop("session_id", "trace_id").sum().row(0, named=True)
-            self.counts.update(totals, sessions=sessions.height)
+            self._counts.update(totals, sessions=sessions.height)
             gaps = sessions.filter(pl.col("missing") + pl.col("unknown") > 0)
-            self.gaps += [Gap(*row[: len(Gap._fields)]) for row in gaps.iter_rows()]
+            self._gaps += [Gap(*row[: len(Gap._fields)]) for row in gaps.iter_rows()]
             yield spans.filter(missing)

@@ -91,5 +91,6 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    if os.name == "posix":
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         threading.Thread(target=die_with_parent, daemon=True).start()

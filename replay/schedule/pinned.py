@@ -6,23 +6,23 @@ from pathlib import Path
 
 from replay.agents import folders
 from replay.config import Config
+from replay.deliver.backends.base import Backend
 from replay.errors import UsageError, cause
 from replay.runtime import disk
 
 FORMAT = 1
-_FOR_BACKEND = {
-    "futureagi": r"FI_\w+",
-    "otlp": r"OTEL_EXPORTER_OTLP_\w+|OTEL_RESOURCE_ATTRIBUTES"
-    r"|FI_(PROJECT_NAME|CAPTURE_CONTENT|OTLP_DEBUG)",
-}
 _FOR_ANY = "|".join(
-    [*folders.VARIABLES, r"REPLAY_\w+|(?i:\w+_proxy)|\w+_CA_BUNDLE|SSL_CERT_FILE|TZ"]
+    [
+        *folders.VARIABLES,
+        r"REPLAY_\w+|FI_(PROJECT_NAME|CAPTURE_CONTENT|OTLP_DEBUG)",
+        r"(?i:\w+_proxy)|\w+_CA_BUNDLE|SSL_CERT_FILE|TZ",
+    ]
 )
 _HOLDS_PATH = re.compile(r".*(HOME|AGENT_DIR|SESSION_DIR|_BUNDLE|_FILE|CERTIFICATE|CLIENT_KEY)")
 
 
-def save(config: Config, file: Path, to: str) -> None:
-    wanted = re.compile(f"{_FOR_ANY}|{_FOR_BACKEND[to]}")
+def save(config: Config, file: Path, backend: Backend) -> None:
+    wanted = re.compile(f"{_FOR_ANY}|{backend.variables}")
     variables = {
         name: str(config.path(name)) if _HOLDS_PATH.fullmatch(name) else value
         for name, value in config.env.items()

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.integration.test_recorder import events_of, play, without_python
 from tests.integration.tools import recordings
 from tests.support.backend import Backend, hang_up, stored_then
-from tests.support.machine import CASES, SCENARIOS, Machine
+from tests.support.machine import CASES, COMMAND, SCENARIOS, Machine
 from tests.support.sessions import DAY, HOUR, START, Session, write_many
 
 HOME = Path("/home/dev")
@@ -23,7 +23,7 @@ SEEN = ("trace", "id", "parent", "name", "start")
 class User(Machine):
     def __init__(self, release):
         super().__init__(HOME, Backend())
-        self.reading_back()
+        self.reading_back().command = COMMAND
         self.env["PYTHONPATH"] = str(release)
         self.received = {}
 

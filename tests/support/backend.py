@@ -3,18 +3,22 @@
 import base64
 import gzip
 import json
+import sys
 import threading
 import time
+import uuid
 from collections import Counter
 from contextlib import suppress
-from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
 
 from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
+
+from tests.support.views import SPANS, Views, recorded
 
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 
@@ -71,21 +75,28 @@ def by_id(spans):
 
 
 class Backend(ThreadingHTTPServer):
-    """`fault(handler, spans)` may answer a request itself, by returning True."""
+    """`fault(handler, spans)` may answer a request itself, by returning True.
+
+    So may `read_fault(handler, query)`, for the list of spans.
+    """
 
     daemon_threads = True
 
-    def __init__(self, *, future_agi=True, tls=None):
+    def __init__(self, *, future_agi=True, version="august", tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
-        self.future_agi = future_agi
+        self.future_agi, self.views = future_agi, Views(self, version)
         self.keys = ("test-api-key", "test-secret-key")
         self.fault = self.read_fault = None
         #: Accepted spans wait this long in one buffer, which is lost if it touches 100 days.
         self.flush_after = 0
-        self.posts, self.reads = [], []
+        #: So many reads are answered in so many seconds.
+        self.throttle = None
+        #: The id of each project, and the names that another workspace has.
+        self.projects, self.elsewhere = {}, set()
+        self.posts, self.reads, self.throttled = [], [], 0
         self._lock, self._buffer, self._buffered_at, self._stored = threading.Lock(), [], 0, []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -95,16 +106,28 @@ class Backend(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """Clients are killed on purpose."""
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
 
     def fail_next(self, *faults):
         queue = list(faults)
         self.fault = lambda handler, spans: queue and queue.pop(0)(handler, spans)
 
+    def project_id(self, name):
+        return self.projects.setdefault(name, str(uuid.uuid4()))
+
+    def delete_project(self, name):
+        gone = self.projects.pop(name)
+        self.lose(lambda span: span["project"] == gone)
+
     def store(self, spans):
         with self._lock:
             self._flush_if_due()
             self._buffered_at = self._buffered_at if self._buffer else time.time()
-            self._buffer += spans
+            self._buffer += [
+                span | {"project": self.project_id(span["resource"].get("project_name"))}
+                for span in spans
+            ]
 
     def _flush_if_due(self):
         if time.time() >= self._buffered_at + self.flush_after:
@@ -115,37 +138,38 @@ class Backend(ThreadingHTTPServer):
                 self._stored += self._buffer
             self._buffer = []
 
+    def deliveries(self, project_id=None):
+        with self._lock:
+            self._flush_if_due()
+            return [span for span in self._stored if project_id in (None, span["project"])]
+
+    def spans_of(self, project):
+        return self.deliveries(self.projects.get(project, "none"))
+
     @property
     def spans(self):
         """Every delivery, as the additive rollups see them."""
-        with self._lock:
-            self._flush_if_due()
-            return list(self._stored)
+        return [{k: v for k, v in span.items() if k != "project"} for span in self.deliveries()]
 
     def lose(self, which):
-        self._stored = [span for span in self.spans if not which(span)]
+        self._stored = [span for span in self.deliveries() if not which(span)]
 
     @property
     def tokens(self):
-        return total(self.spans, "gen_ai.usage.total_tokens")
+        return total(self.deliveries(), "gen_ai.usage.total_tokens")
+
+    def copies(self):
+        """How often each span came to a project, roots aside."""
+        spans = (span for span in self.deliveries() if span["parent"])
+        return Counter((span["project"], span["id"], span["name"]) for span in spans)
 
     def repeated(self):
-        """The names of the spans that came twice, roots aside."""
-        counts = Counter((span["id"], span["name"]) for span in self.spans if span["parent"])
-        return [name for (_, name), count in counts.items() if count > 1]
+        return [name for (*_, name), count in self.copies().items() if count > 1]
 
-    def tree(self, trace):
-        found = by_id(span for span in self.spans if span["trace"] == trace)
-
-        def node(span):
-            start = datetime.fromtimestamp(span["start"] / 1000, UTC).isoformat()
-            tokens = span["attributes"].get("gen_ai.usage.total_tokens", 0)
-            return {
-                "observation_span": {"id": span["id"], "start_time": start, "total_tokens": tokens},
-                "children": [node(s) for s in found.values() if s["parent"] == span["id"]],
-            }
-
-        return len(found), [node(span) for span in found.values() if span["parent"] not in found]
+    def is_throttling(self):
+        most, seconds = self.throttle or (None, 0)
+        recent = [read for read in self.reads if read["at"] > time.time() - seconds]
+        return most is not None and len(recent) >= most
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -163,15 +187,20 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
         return True
 
-    def refuses_keys(self):
+    def reply_json(self, status, body):
+        return self.reply(status, json.dumps(body).encode(), {"Content-Type": "application/json"})
+
+    def has_bad_keys(self):
         keys = self.headers["X-Api-Key"], self.headers["X-Secret-Key"]
-        refused = self.server.future_agi and keys != self.server.keys
-        return refused and self.reply(401, f"bad key {keys[0]}".encode(), {})
+        return self.server.future_agi and keys != self.server.keys
 
     def do_POST(self):
         size = int(self.headers["Content-Length"])
         self.body = body = self.rfile.read(size)
         if len(body) < size:
+            return
+        if self.path.startswith(SPANS):
+            self.reply_json(*recorded("spans-post"))
             return
         backend, is_json = self.server, self.headers["Content-Type"] == "application/json"
         zipped = self.headers["Content-Encoding"] == "gzip"
@@ -179,9 +208,11 @@ class Handler(BaseHTTPRequestHandler):
         spans = spans_in(from_json(body) if is_json else ExportTraceServiceRequest.FromString(body))
         post = {"at": time.time(), "path": self.path, "headers": self.headers}
         backend.posts.append(post | {"body": body, "spans": spans})
-        if self.refuses_keys() or (backend.fault and backend.fault(self, spans)):
+        if self.has_bad_keys():
+            self.reply(401, f"bad key {self.headers['X-Api-Key']}".encode(), {})
+        elif backend.fault and backend.fault(self, spans):
             return
-        if backend.future_agi and size > 16 << 20:
+        elif backend.future_agi and size > 16 << 20:
             self.reply(413)
         elif backend.future_agi and (
             zipped or not all("project_name" in s["resource"] for s in spans)
@@ -192,17 +223,17 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, *([b"{}", {"Content-Type": "application/json"}] if is_json else []))
 
     def do_GET(self):
-        backend = self.server
-        trace = self.path.removeprefix("/tracer/trace/").strip("/").replace("-", "")
-        backend.reads.append({"at": time.time(), "trace": trace})
-        if self.refuses_keys() or (backend.read_fault and backend.read_fault(self, trace)):
+        backend, url = self.server, urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        if backend.is_throttling():
+            backend.throttled += 1
+            self.reply(429, b"", {"Retry-After": 1})
             return
-        count, tree = backend.tree(trace)
-        if not 0 < count <= 1000:
-            self.reply(503 if count else 400, b"error retrieving trace", {})
-        else:
-            body = json.dumps({"result": {"observation_spans": tree}}).encode()
-            self.reply(200, body, {"Content-Type": "application/json"})
+        backend.reads.append({"at": time.time(), "path": url.path, "query": query})
+        if self.has_bad_keys():
+            self.reply_json(*recorded("projects-bad-keys"))
+        elif not (url.path == SPANS and backend.read_fault and backend.read_fault(self, query)):
+            self.reply_json(*backend.views.get(url.path, query))
 
 
 def status(code, body=b"", **headers):
@@ -216,6 +247,18 @@ def stored_then(fault):
         return fault(handler, spans)
 
     return store_first
+
+
+def stored_late(seconds, fault):
+    def store_later(handler, spans):
+        threading.Timer(seconds, handler.server.store, [spans]).start()
+        return fault(handler, spans)
+
+    return store_later
+
+
+def answers_after(seconds):
+    return stored_then(lambda handler, _: time.sleep(seconds) or handler.reply(200))
 
 
 def hang_up(handler, _):
@@ -237,8 +280,10 @@ def drip(handler, spans):
     return hang_up(handler, spans)
 
 
-def swallow(handler, _):
+def swallow(handler, spans):
     """Acknowledged, and never stored."""
+    for span in spans:
+        handler.server.project_id(span["resource"].get("project_name"))
     return handler.reply(200)
 
 

@@ -3,9 +3,9 @@
 import sys
 
 from replay.cli import main
-from replay.deliver import pacing, readback
+from replay.deliver.backends.futureagi import FutureAgi
 
 if __name__ == "__main__":
-    readback.STORING_SECONDS = readback.PATIENCE_SECONDS = 0.6
-    pacing.WINDOW_SECONDS = 0.25
+    FutureAgi.storing_seconds = 0.6
+    FutureAgi.pace = FutureAgi.pace._replace(seconds=0.25)
     sys.exit(main())

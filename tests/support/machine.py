@@ -43,7 +43,14 @@ class Machine:
         }
 
     def reading_back(self):
+        """The project is there already, as for all but a first upload."""
         self.env["FI_BASE_URL"], self.command = self.backend.url, HURRIED
+        self.backend.project_id(self.env["FI_PROJECT_NAME"])
+        return self
+
+    def by_way_of(self, link):
+        for variable in self.env.keys() & {"FI_BASE_URL", "FI_OTLP_ENDPOINT"}:
+            self.env[variable] = self.env[variable].replace(self.backend.url, link.url)
         return self
 
     def start(self, *args, cwd=None, **env):

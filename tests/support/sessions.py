@@ -89,6 +89,15 @@ class Session:
         return path
 
 
+def write_long(folder, prompts, number=9999):
+    """It has a root, and six spans a prompt. Returns its tokens."""
+    session = Session(number)
+    for _ in range(prompts):
+        session.prompt(10)
+    session.write(folder)
+    return 20 * prompts
+
+
 def write_many(folder, count, apart=HOUR):
     """Each has 7 spans. Returns their tokens."""
     for number in range(1, count + 1):

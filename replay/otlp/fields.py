@@ -1,11 +1,17 @@
 """Lists every attribute in a stream of spans, for whoever must approve what leaves."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import polars as pl
 
-from replay.deliver.account import Field
 from replay.otlp.attributes import told
+
+
+class Field(NamedTuple):
+    key: str
+    spans: int
+    example: object
 
 
 def fields_of(batches: Iterable[pl.DataFrame]) -> list[Field]:

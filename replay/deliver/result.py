@@ -1,19 +1,15 @@
 """What an upload did."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from replay.deliver.ledger import Complete
+from replay.errors import ReplayError
 from replay.store.store import Intake
 
-
-class Field(NamedTuple):
-    key: str
-    spans: int
-    example: object
+if TYPE_CHECKING:
+    from replay.otlp.fields import Field
 
 
-class Account(NamedTuple):
+class UploadResult(NamedTuple):
     """Counts of spans, unless the name says otherwise."""
 
     destination: str
@@ -32,9 +28,11 @@ class Account(NamedTuple):
     rejected_earlier: int = 0
     #: Sent before, and different now. They are not sent again.
     changed: int = 0
-    #: Sent although they may have been stored already.
+    #: Not known to be there just once: sent again after a lost reply, still in doubt, or set aside.
     in_doubt: int = 0
-    #: Due in traces that could not be read first, to see whether another machine had sent them.
+    #: Twice in doubt, and waiting for a person.
+    set_aside: int = 0
+    #: Waiting for a read that failed.
     unchecked: int = 0
     #: Due, but left for the next run.
     unsent: int = 0
@@ -44,23 +42,22 @@ class Account(NamedTuple):
     problems: tuple[str, ...] = ()
     exit_code: int = 0
     #: On request, the attributes that a dry run would send.
-    fields: tuple[Field, ...] = ()
+    fields: tuple["Field", ...] = ()
 
     @property
     def all_problems(self) -> list[str]:
         return [*self.intake.problems, *self.problems]
 
-    def concluded(self, unseen: Collection[Complete]) -> "Account":
-        """With the families that needed no look, and with its exit code."""
-        needs_a_person = self.intake.problems or self.rejected
-        return self._replace(
-            sessions=self.sessions + sum(family.sessions for family in unseen),
-            already_there=self.already_there + sum(family.spans for family in unseen),
-            traced_live=self.traced_live + sum(family.live for family in unseen),
-            rejected_earlier=self.rejected_earlier + sum(family.set_aside for family in unseen),
-            excluded_sessions=self.excluded_sessions + sum(family.excluded for family in unseen),
-            exit_code=1 if needs_a_person else self.exit_code or int(bool(self.problems)),
-        )
+    @property
+    def is_worth_telling(self) -> bool:
+        """Even to someone who asked for quiet."""
+        return bool(self.exit_code or self.in_doubt or self.unchecked or self.newly_live)
+
+    def ended_by(self, error: ReplayError | None) -> "UploadResult":
+        """What needs a person comes before what may pass."""
+        code = 1 if self.all_problems else error.exit_code if error else 0
+        problems = (*self.problems, str(error)) if error else self.problems
+        return self._replace(problems=problems, exit_code=code)
 
     def summary(self) -> dict[str, object]:
         fields, intake = self._asdict(), self.intake

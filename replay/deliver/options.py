@@ -1,0 +1,22 @@
+"""How to upload. The names are the command line's."""
+
+from typing import NamedTuple
+
+SETTLE_MINUTES = 15
+RETRY_SECONDS = 600
+SET_ASIDE_CHOICES = ("resend", "dismiss")
+
+
+class UploadOptions(NamedTuple):
+    #: Names the ledger in place of the address.
+    destination: str | None = None
+    settle: float = SETTLE_MINUTES
+    retry_for: float = RETRY_SECONDS
+    include_live: bool = False
+    same_account: bool = False
+    #: None is as the ledger remembers.
+    read_back: bool | None = None
+    resend: bool = False
+    set_aside: str | None = None
+    dry_run: bool = False
+    list_fields: bool = False

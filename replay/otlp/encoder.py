@@ -1,0 +1,67 @@
+"""Encodes spans, and cuts them into requests of bounded size."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+
+import polars as pl
+
+from replay.agents import AGENTS
+from replay.model import spans as table
+from replay.otlp import otlp_json, protobuf
+from replay.otlp.attributes import told
+from replay.runtime.workers import Workers
+
+
+class Encoder:
+    """A request is a slice of what `encoded` yields."""
+
+    def __init__(self, as_json: bool, resource: Mapping[str, str]) -> None:
+        self._as_json, self._encoding = as_json, _encoding(as_json)
+        self._envelopes = {
+            name: self._encoding.envelope({"service.name": agent.service, **resource}, "replay")
+            for name, agent in AGENTS.items()
+        }
+
+    def encoded(
+        self, batches: Iterable[pl.DataFrame], workers: Workers, keep: Sequence[str] = ()
+    ) -> Iterator[pl.DataFrame]:
+        """Oldest session first: the columns to `keep`, beside each span's bytes."""
+        slices = (piece for spans in batches for piece in table.in_order(spans))
+        return workers.compute(partial(_encoded, self._as_json, keep), slices)
+
+    def body(self, request: pl.DataFrame) -> bytes:
+        wire, agents = request["wire"], request["agent"]
+        groups = [
+            (envelope, spans)
+            for agent, envelope in self._envelopes.items()
+            if (spans := wire.filter(agents == agent).to_list())
+        ]
+        return bytes(self._encoding.encode_request(groups))
+
+    def empty_body(self) -> bytes:
+        return bytes(self._encoding.encode_request([(next(iter(self._envelopes.values())), [])]))
+
+
+def size_of(request: pl.DataFrame) -> int:
+    return int(request["bytes_after"][-1] - request["bytes_before"][0])
+
+
+def first_request(encoded: pl.DataFrame, most_bytes: int) -> pl.DataFrame:
+    """The leading spans that fit, and at least one."""
+    end = encoded["bytes_after"].search_sorted(encoded["bytes_before"][0] + most_bytes, "right")
+    return encoded[: max(end, 1)]
+
+
+def _encoding(as_json: bool) -> ModuleType:
+    return otlp_json if as_json else protobuf
+
+
+def _encoded(as_json: bool, keep: Sequence[str], spans: pl.DataFrame) -> pl.DataFrame:
+    rows, wires = [], []
+    for numbers, fields, attributes in told(spans):
+        rows.append(numbers)
+        wires.append(_encoding(as_json).encode_spans(fields, attributes))
+    wire = pl.concat(wires).gather(pl.concat(rows).arg_sort())
+    after = (sizes := wire.bin.size().cast(pl.Int64)).cum_sum()
+    return spans.select(*keep, "agent", wire=wire, bytes_before=after - sizes, bytes_after=after)
