@@ -62,6 +62,7 @@ def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[
             "open_journals": len(open_journals(config)),
         },
         "destination": str(backend),
+        "read_back": bool(result and result.read_back),
         "pending_spans": result.sent if result else 0,
         "excluded_sessions": result.excluded_sessions if result else 0,
         "held_back": result.held_back if result else 0,

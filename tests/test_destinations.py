@@ -1,9 +1,12 @@
 """No change of settings silently sends everything again, or silently sends nothing."""
 
+import time
+
 import pytest
 
 from tests.support.backend import Backend, status, stored_then, total
-from tests.support.sessions import write_many
+from tests.support.markers import everything_in
+from tests.support.sessions import Session, write_many
 
 OTLP = "--to", "otlp"
 
@@ -123,7 +126,9 @@ def test_a_changed_address_is_asked_about(otlp, change):
     assert "--same-account" in question and "--destination NAME" in question
     assert "stop and ask" in otlp.run("status", *OTLP, **settings).stdout
     assert len(backend.spans) == 21
-    assert otlp.upload(*OTLP, "--destination", "b", **settings)["sent"] == 21
+    assert "would stop and ask" in otlp.run("upload", *OTLP, "--dry-run", **settings).stderr
+    told = otlp.run("upload", *OTLP, "--destination", "b", "--quiet", **settings).stderr
+    assert "gets them all" in told and len(backend.spans) == 42
 
 
 @pytest.mark.parametrize("change", ["host", "project"])
@@ -152,7 +157,36 @@ def test_a_respelt_host_that_can_be_read_needs_no_question(machine, backend, tok
     assert machine.upload(FI_BASE_URL=url, FI_OTLP_ENDPOINT=None)["already_there"] == 21
 
 
-def test_a_key_in_the_address_stays_out_of_the_ledger(otlp):
-    url = f"{otlp.backend.url}/token-123456/v1/traces?key=key-123456"
-    otlp.upload(*OTLP, "--same-account", OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=url)
-    assert not [file for file in otlp.data.glob("ledgers/*") if b"-123456" in file.read_bytes()]
+def test_a_key_in_the_address_reaches_no_message_and_no_file(otlp):
+    url = f"{otlp.backend.url}/receiver-token-123456/v1/traces?key=key-123456"
+    write_many(otlp.sessions, 4)
+    otlp.backend.fault = lambda handler, _: handler.reply(502, handler.path.encode())
+    settings = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": url}
+    done = otlp.run("upload", *OTLP, "--same-account", "--retry-for", "0", code=75, **settings)
+    assert "HTTP 502" in done.stderr and "-123456" not in done.stdout + done.stderr
+    assert b"-123456" not in everything_in(otlp.data)
+
+
+def test_a_run_that_only_failed_does_not_turn_reading_off(machine, new_machine, backend, tokens):
+    machine.reading_back().upload()
+    laptop = new_machine(backend).reading_back()
+    assert "--no-read-back" not in laptop.run("upload", code=1, FI_API_KEY="typo").stderr
+    laptop.upload(machine.sessions, "--no-read-back", code=1, FI_API_KEY="typo")
+    assert (laptop.upload(machine.sessions)["read_back"], backend.tokens) == (True, tokens)
+
+
+def test_new_keys_count_only_once_something_has_been_read_with_them(machine, backend, tokens):
+    machine.reading_back().upload()
+    with_new_keys(machine)
+    backend.projects["test"], backend.read_fault = "another-id", status(403)
+    machine.upload(code=1)
+    assert "credentials" in machine.upload("--no-read-back", code=1)["problems"][0]
+
+
+def test_with_no_project_yet_sessions_are_still_counted(machine, backend):
+    Session(start=int(time.time() * 1000)).prompt().write(machine.reading_back().sessions)
+    backend.delete_project("test")
+    assert (machine.json("upload")["held_back"], backend.projects) == (6, {})
+    (extension := machine.home / ".pi/agent/extensions/futureagi-otlp.ts").parent.mkdir()
+    extension.touch()
+    assert machine.upload()["sent"] == 7  # what was traced live went to no such project

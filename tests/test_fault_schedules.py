@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from replay import api
 from tests.support import backend as faults
 from tests.support.backend import by_id, status, stored_late, stored_then, total
 from tests.support.link import Link
@@ -112,7 +113,8 @@ def test_nothing_is_lost_and_nothing_is_doubled_where_the_backend_is_read(machin
 
         backend.fault, backend.read_fault, link.loses_reply = None, None, lambda: False
         machine.env["FI_OTLP_TIMEOUT_MS"] = "20000"
-        report = machine.total()
+        report = api.rollup(config=machine.config)
+        expected = api.spans(config=machine.config)
         for project in schedule.projects:
             machine.env["FI_PROJECT_NAME"] = project
             result = machine.upload(code=0 if schedule.is_read else None)
@@ -123,6 +125,8 @@ def test_nothing_is_lost_and_nothing_is_doubled_where_the_backend_is_read(machin
                 machine.upload("--set-aside", "resend")
                 time.sleep(0.2)
             spans = by_id(backend.spans_of(project)).values()
-            assert len(spans) == sum(result[key] for key in ("sent", "already_there", "set_aside"))
-            assert total(spans, "gen_ai.usage.total_tokens") == report["total_tokens"]
-            assert total(spans, "gen_ai.cost.total") == pytest.approx(report["cost"], abs=1e-9)
+            assert {span["id"] for span in spans} == set(expected["span_id"])
+            assert total(spans, "gen_ai.usage.total_tokens") == report["total_tokens"].sum()
+            assert total(spans, "gen_ai.cost.total") == pytest.approx(
+                report["cost"].sum(), abs=1e-9
+            )

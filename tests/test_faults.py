@@ -114,6 +114,7 @@ def test_a_partial_success_is_not_sent_again(machine, backend, tokens):
 
 
 DOUBTS = [*map(status, (408, 502, 503, 504)), faults.hang_up, faults.cut_off, faults.drip]
+DOUBTS += [faults.drip_body]
 
 
 @pytest.mark.parametrize("fault", [*DOUBTS, *map(stored_then, DOUBTS)])
@@ -202,6 +203,16 @@ def test_a_backend_that_always_answers_too_late_gets_no_more_copies(machine, bac
     for _ in range(3):
         result = machine.upload("--retry-for", "2", code=75, FI_OTLP_TIMEOUT_MS=1000)
     assert "silence for 1 s" in result["problems"][0] and backend.tokens == tokens
+
+
+def test_a_span_that_always_fails_holds_up_no_other(machine, backend):
+    session = Session().prompt(1).prompt(2).user().reply(1000, model="poison").prompt(3)
+    session.write(machine.reading_back().sessions)
+    backend.fault = lambda handler, spans: (
+        any("poison" in span["name"] for span in spans) and handler.reply(500)
+    )
+    assert machine.upload("--retry-for", "4", code=75)["unsent"] == 1
+    assert backend.tokens == 12
 
 
 def test_a_429_that_says_when_is_no_quota(machine, backend, tokens):

@@ -151,6 +151,8 @@ LASTING = {
     "not Future AGI's (HTTP 200, text/html)": faults.portal,
     "not Future AGI's (HTTP 200, no content type)": status(200, b'{"result": {"table": 1}}'),
     "keys were refused": status(403),
+    "unknown parameter": status(400, b'{"detail": "unknown parameter"}'),
+    "neither a cursor nor a total": page(has_more="left out", next_cursor="left out"),
     "filters: no": status(400, b'{"attr": "filters", "message": "filters: no"}'),
 }
 
@@ -230,3 +232,24 @@ def test_a_bundle_remembers_the_live_extension(machine, new_machine):
     os.utime(extension, (0, 0))
     machine.run("export", "-o", file := machine.home / "out.zip")
     assert new_machine().upload(file)["traced_live"] == 7
+
+
+@pytest.mark.parametrize("fault", [status(502), faults.swallow, status(403)])
+def test_the_next_upload_finishes_a_repair_that_failed(machine, backend, tokens, fault):
+    for _ in range(2):
+        machine.upload()
+    backend.lose(lambda span: True)
+    backend.fault = fault
+    machine.run("verify", "--repair", code=None)
+    backend.fault = None
+    assert (machine.upload()["sent"], len(backend.spans), backend.tokens) == (21, 21, tokens)
+
+
+def test_a_server_that_ignores_cursors_is_read_by_page(machine, new_machine, backend):
+    def without_cursors(handler, query):
+        query.pop("cursor_mode", None)
+
+    write_long(machine.reading_back().sessions, 100)
+    backend.read_fault = without_cursors
+    machine.upload()
+    assert new_machine(backend).reading_back().upload(machine.sessions)["sent"] == 0

@@ -14,7 +14,7 @@ DIGESTS = ROOT / "tests/rule_digests.json"
 INPUTS = {
     f"{file.parent.parent.name}/{file.parent.name}": sources_in(file.parent)
     for file in sorted((ROOT / "tests").rglob("expected.json"))
-} | {"recordings": sorted((ROOT / "tests/released").rglob("recordings/*"))}
+} | {"recordings": sorted((ROOT / "tests/released/format-1").rglob("recordings/*"))}
 
 
 def digest(rows):

@@ -315,6 +315,16 @@ def test_a_usage_entry_repeats_a_session_just_like_it(
     assert sum(by_model(machine).values()) == tokens
 
 
+def test_a_repair_sends_a_child_whose_summary_was_lost(machine, backend, run):
+    child, told = run.ask().child(10)
+    run.answer(child, results=[told])
+    for paths in (run.write()[:1], [run.folder], [run.folder]):
+        machine.reading_back().upload(*paths)
+    backend.lose(lambda span: True)
+    machine.json("verify", run.folder, "--repair")
+    assert_billed(backend, 22)
+
+
 def test_a_lost_ledger_finds_the_summary_that_stands_for_a_child(new_machine, backend, run):
     child, told = run.ask().child(10)
     run.answer(child, results=[told])

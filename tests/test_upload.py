@@ -88,8 +88,10 @@ def test_each_destination_has_its_own_ledger(machine):
     write_many(machine.sessions, 1)
     assert machine.upload()["sent"] == machine.upload(FI_PROJECT_NAME="other")["sent"] == 7
     assert machine.upload("--destination", "named")["sent"] == 7
-    moved = machine.run("upload", "--destination", "named", FI_PROJECT_NAME="moved")
-    assert "What went there is not sent to" in moved.stderr and "0 spans" in moved.stdout
+    moved = machine.run("upload", "--destination", "named", "--quiet", FI_PROJECT_NAME="moved")
+    assert "What went there is not sent to" in moved.stderr and len(machine.backend.spans) == 21
+    assert machine.upload(FI_PROJECT_NAME="試験")["sent"] == 7
+    assert machine.upload(FI_PROJECT_NAME="本番")["sent"] == 7
 
 
 def test_sessions_are_picked_whole_by_their_last_activity(machine, backend):

@@ -39,7 +39,7 @@ def run(args: Namespace) -> int:
         lines += [("Recorder", "not installed (optional: replay install)")]
     lines += [
         ("Recordings", f"{recorder['recordings']:,} sealed, {recorder['open_journals']:,} open"),
-        ("Destination", found["destination"]),
+        ("Destination", found["destination"] + ", not read back" * (not found["read_back"])),
         (
             "Pending",
             f"{plural(found['pending_spans'], 'span')}, and {found['held_back']:,} not final",

@@ -69,6 +69,7 @@ def run(args: Namespace) -> int:
         backend = backends.configured(args.to, config)
         if (variable := backend.project_variable) in backend.missing:
             console.tell(f"{variable} is not set, so this counts as for a new project.")
+    console.tell(*result.warnings)
     for problem in result.problems[-console.MAX_LISTED :]:
         console.complain(problem)
     return result.exit_code
@@ -88,6 +89,7 @@ def as_text(result: UploadResult) -> str:
         ("Already there", whole(result.already_there)),
         ("Held back", whole(result.held_back) + " (not final yet)" * bool(result.held_back)),
         ("Rejected", whole(result.rejected)),
+        ("Read back", "yes" if result.read_back else "no (the ledger alone knows what is there)"),
     ]
     rarer = [
         ("Traced live", result.traced_live, "left out; --include-live sends them"),
@@ -95,7 +97,7 @@ def as_text(result: UploadResult) -> str:
         ("Set aside", result.set_aside, "twice in doubt; see --set-aside"),
         ("Unchecked", result.unchecked, "waiting for a read that failed"),
         ("Changed", result.changed, "differ from what was sent, and are not sent again"),
-        ("Rejected earlier", result.rejected_earlier, "see --set-aside"),
+        ("Left out", result.rejected_earlier, "rejected in an earlier run; see --set-aside"),
         ("Unsent", result.unsent, "left for the next run"),
         ("Excluded", result.excluded_sessions, "sessions that the config file keeps home"),
     ]

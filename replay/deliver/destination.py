@@ -17,7 +17,7 @@ from replay.config import Config
 from replay.deliver.backends.base import Backend
 from replay.deliver.ledger import Ledger, Request, State
 from replay.deliver.options import UploadOptions
-from replay.errors import ReplayError
+from replay.errors import ReplayError, TryLater
 from replay.runtime.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 class Place(NamedTuple):
     host: str
     port: int
-    #: As it stands in a ledger's file name.
     project: str
 
     def __str__(self) -> str:
@@ -50,16 +49,17 @@ class Destination(ExitStack):
         self._config, self._watcher = config, watcher
         url = urlsplit(backend.url)
         port = url.port or (443 if url.scheme == "https" else 80)
-        self._place = Place(url.hostname or "", port, _slug(backend.project or ""))
+        self._place = Place(url.hostname or "", port, backend.project or "")
         name = options.destination or f"{url.scheme} {url.hostname} {port} {backend.project or ''}"
         digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
         self._own_file = config.home / "ledgers" / f"{_slug(name)[:60]}-{digest}.sqlite"
         self.ledger = self.enter_context(closing(Ledger(self._own_file)))
         self._known = self.ledger.facts()
-        #: The ledger of another spelling, if the user has yet to say that it is this one's too.
+        #: A ledger that may be this backend's too, though the user has not said so.
         self._twin: Ledger | None = None
-        if not (options.destination or self.ledger.has_deliveries()):
+        if not self.ledger.has_deliveries():
             self._look_for_twin()
+        self.warnings = tuple(self._warnings())
 
     @property
     def reads_back(self) -> bool:
@@ -82,6 +82,10 @@ class Destination(ExitStack):
 
         return Reader(self.backend, self.client, self.options.retry_for, self._watcher)
 
+    @property
+    def read_failure(self) -> TryLater | None:
+        return self.reader.failure if self.reads_back else None
+
     def open_requests(self) -> list[Request]:
         """Those to clear up before anything is sent."""
         unread = (State.ACCEPTED, State.SET_ASIDE) if self.reads_back else ()
@@ -89,8 +93,9 @@ class Destination(ExitStack):
 
     def is_as_recorded(self) -> bool:
         """Where the backend is read this asks it, since its project may have been made anew."""
-        known = self.ledger.facts()
-        if self._twin or any(known.get(name) != fact for name, fact in self._facts().items()):
+        known = self._known
+        facts = {**self._secrets, **self._whereabouts(), "read_back": self._wants_read_back}
+        if self._twin or any(known.get(name) != fact for name, fact in facts.items()):
             return False
         return not self.reads_back or self.reader.find_project() == known.get("project_id", "")
 
@@ -98,15 +103,13 @@ class Destination(ExitStack):
         """Why the ledger may not be this backend's, where reading back cannot tell."""
         if self.reads_back or self.options.same_account:
             return None
-        address, known, facts = self.backend.address, self.ledger.facts(), self._facts()
-        changed = [
-            name for name in ("credentials", "path") if known.get(name, facts[name]) != facts[name]
-        ]
-        if self._twin:
-            what = f"{self.backend} may be {_place_of(self._twin)}, which has been sent spans"
+        known = self._secrets | self._known
+        changed = [name for name in ("credentials", "path") if known[name] != self._secrets[name]]
+        if self._twin and not self.options.destination:
+            what = f"{self._already_sent(self._twin)}, so these may be there already"
         elif changed and self.ledger.has_deliveries():
             verb = "has" if changed == ["path"] else "have"
-            what = f"the {' and the '.join(changed)} for {address} {verb} changed"
+            what = f"the {' and the '.join(changed)} for {self.backend.address} {verb} changed"
         else:
             return None
         return (
@@ -118,43 +121,67 @@ class Destination(ExitStack):
         """Makes the ledger this backend's, or raises. Requests after `up_to` are this run's."""
         if question := self.question():
             raise ReplayError(question)
-        known, facts = self.ledger.facts(), self._facts()
+        facts = self._whereabouts()
+        facts |= {name: self._secrets[name] for name in self._secrets.keys() - self._known.keys()}
         if self.reads_back:
             facts["project_id"] = self.reader.project_id
-            if known.get("project_id") != facts["project_id"]:
+            if self.ledger.facts().get("project_id") != facts["project_id"]:
                 self.ledger.distrust(up_to)
-        elif self.options.destination and known.get("place", facts["place"]) != facts["place"]:
-            was, name = _place_of(self.ledger), self.options.destination
-            self._watcher.note(f"{name} was {was}. What went there is not sent to {self._place}.")
-        if self.ledger.file != self._own_file:
-            facts["aliases"] = sorted({*known.get("aliases", []), self._own_file.name})
         self.ledger.remember(facts)
 
-    def _facts(self) -> dict[str, object]:
+    def remember_secrets(self) -> None:
+        """Changed ones count only once the user, or reading back, has said what they mean."""
+        self.ledger.remember(self._secrets)
+
+    def remember_read_back(self) -> None:
+        self.ledger.remember({"read_back": self._wants_read_back})
+
+    @cached_property
+    def _secrets(self) -> dict[str, str]:
         """A path may hold a key too, so both are kept as salted hashes."""
-        salt = self.ledger.facts().get("salt") or os.urandom(16).hex()
+        salt = self._known.get("salt") or os.urandom(16).hex()
         url = urlsplit(self.backend.url)
         headers = sorted((name.lower(), value) for name, value in self.backend.headers.items())
         secrets = {"credentials": headers, "path": [url.path.rstrip("/"), url.query]}
-        hashes = {
+        return {"salt": salt} | {
             name: hashlib.pbkdf2_hmac(
                 "sha256", json.dumps(secret).encode(), bytes.fromhex(salt), 5000
             ).hex()
             for name, secret in secrets.items()
         }
-        return {"salt": salt, "place": [*self._place], "read_back": self._wants_read_back, **hashes}
+
+    def _whereabouts(self) -> dict[str, object]:
+        """Every place that the ledger has served, and the other file names that lead to it."""
+        places = dict.fromkeys([*(Place(*p) for p in self._known.get("places", [])), self._place])
+        aliases = {*self._known.get("aliases", []), self._own_file.name} - {self.ledger.file.name}
+        return {"places": [[*place] for place in places], "aliases": sorted(aliases)}
+
+    def _warnings(self) -> Iterator[str]:
+        """A ledger's name is the user's own word on what is one place, so it stops nothing."""
+        if self.options.dry_run and not self.backend.missing and (question := self.question()):
+            yield f"A real run would stop and ask: {question}."
+        if (name := self.options.destination) and not self.reads_back:
+            places = _places_of(self.ledger)
+            if self._twin:
+                yield f"{self._already_sent(self._twin)}. Ledger {name} is new, and gets them all."
+            elif places and self._place not in places and self.ledger.has_deliveries():
+                yield f"{name} was {places[-1]}. What went there is not sent to {self._place}."
+
+    def _already_sent(self, other: Ledger) -> str:
+        place = next(filter(self._may_be_ours, _places_of(other)))
+        return f"{place} has been sent spans under another ledger, {other.file.name}"
 
     def _look_for_twin(self) -> None:
         others = list(self._other_ledgers())
-        for other in others:
-            if self._own_file.name in other.facts().get("aliases", []):
-                self.ledger, self._known = other, other.facts()
-                return
-        twin = None if self.reads_back else next(filter(self._may_be_ours, others), None)
-        if twin and self.options.same_account:
-            self.ledger, self._known = twin, twin.facts()
-        else:
-            self._twin = twin
+        ours = (o for o in others if self._own_file.name in o.facts().get("aliases", []))
+        same = next(ours, None)
+        if not (same or self.reads_back):
+            twins = (o for o in others if any(map(self._may_be_ours, _places_of(o))))
+            self._twin = next(twins, None)
+            if self.options.same_account:
+                same, self._twin = self._twin, None
+        if same:
+            self.ledger, self._known = same, same.facts()
 
     def _other_ledgers(self) -> Iterator[Ledger]:
         """The latest used first. One that cannot be opened is its own destination's problem."""
@@ -164,14 +191,14 @@ class Destination(ExitStack):
                 if (other := self.enter_context(closing(Ledger(file)))).has_deliveries():
                     yield other
 
-    def _may_be_ours(self, other: Ledger) -> bool:
-        ours, theirs = self._place, _place_of(other)
-        if not theirs or (self.backend.keeps_projects_apart and theirs.project != ours.project):
-            return False
+    def _may_be_ours(self, theirs: Place) -> bool:
+        ours = self._place
+        is_our_project = theirs.project in (ours.project, _slug(ours.project))
         same_port = ours.port == theirs.port or {ours.port, theirs.port} == {80, 443}
-        return same_port and (
-            _slug(ours.host) == _slug(theirs.host)
-            or not _addresses(ours.host).isdisjoint(_addresses(theirs.host))
+        if not same_port or (self.backend.keeps_projects_apart and not is_our_project):
+            return False
+        return _slug(ours.host) == _slug(theirs.host) or bool(
+            _addresses(ours.host) & _addresses(theirs.host)
         )
 
 
@@ -179,12 +206,12 @@ def _slug(text: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", text.lower())
 
 
-def _place_of(ledger: Ledger) -> Place | None:
+def _places_of(ledger: Ledger) -> list[Place]:
     """One of format 1 or 2 tells it by its file's name alone."""
-    if place := ledger.facts().get("place"):
-        return Place(*place)
+    if places := ledger.facts().get("places"):
+        return [Place(*place) for place in places]
     named = re.fullmatch(r"https?-(.+?)-([1-9]\d{1,4})-(.*)-\w{12}", ledger.file.stem)
-    return Place(named[1], int(named[2]), named[3]) if named else None
+    return [Place(named[1], int(named[2]), named[3])] if named else []
 
 
 def _addresses(host: str) -> set[object]:

@@ -94,7 +94,7 @@ class Client:
         return self._exchange("GET", self._backend.read_url or "", path, _Body(b""), params=query)
 
     def _exchange(self, method: str, base: str, path: str, body: "_Body", **more: Any) -> Reply:
-        """On a thread of its own, since no socket's timeout ends headers that come drop by drop."""
+        """On a thread of its own, as no socket's timeout ends a reply that comes drop by drop."""
         timeout, began = self._backend.timeout, time.monotonic()
         result: Future[Reply] = Future()
 
@@ -109,11 +109,10 @@ class Client:
                     stream=True,
                     **more,
                 ) as response:
-                    body.waiting_since = None
                     connection = getattr(response.raw.connection, "sock", None)
                     if isinstance(connection, socket.socket):
                         self._answered.add(connection)
-                    reply = _read(response)
+                    reply = _read(response, body)
                 result.set_result(reply)
             except (OSError, urllib3.exceptions.HTTPError) as error:
                 result.set_exception(_failure(error, body, timeout))
@@ -139,7 +138,7 @@ class _Body:
         self._data = data
         #: How much the socket has been offered.
         self.offered = 0
-        #: When all was written, until the reply's headers are in.
+        #: When all was written, or the latest large piece of the reply came.
         self.waiting_since: float | None = None if data else time.monotonic()
 
     def __len__(self) -> int:
@@ -185,10 +184,11 @@ def _proxies(config: Config, url: str) -> dict[str, str]:
     return {scheme: proxy for scheme in schemes if (proxy := setting(f"{scheme}_proxy"))}
 
 
-def _read(response: requests.Response) -> Reply:
+def _read(response: requests.Response, sent: _Body) -> Reply:
     body = bytearray()
     for chunk in response.iter_content(1 << 16):
         body += chunk
+        sent.waiting_since = time.monotonic()
         if len(body) > MAX_REPLY_BYTES:
             raise InDoubt(f"a reply of over {MAX_REPLY_BYTES >> 20} MiB", lasting=True)
     retry_after = None

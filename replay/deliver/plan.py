@@ -52,11 +52,11 @@ def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
 def with_states(
     spans: pl.DataFrame, history: pl.DataFrame, include_live: bool, earlier: int
 ) -> pl.DataFrame:
-    """Adds `state`, `attempts` and `changed`, and gives a root the start it was first sent with.
+    """Adds `state` and some flags, and gives a root the start it was first sent with.
 
-    Of what is there, only what this run has sent, after request `earlier`, is `ACCEPTED`.
+    `sent_now` is for what this run has sent, after request `earlier`.
     """
-    delivered = history.filter(in_state(*DELIVERED))
+    delivered = standing(history)
     sent = delivered.group_by("span_id").agg(
         pl.last("state", "digest", "request", "attempts").name.prefix("sent_"),
         covered=pl.max("covers"),
@@ -66,11 +66,10 @@ def with_states(
     was_sent = col("sent_state").is_not_null()
     is_there = was_sent & ~(col("covers") > col("covered")).fill_null(False)
     is_unsure = col("sent_state").is_in([State.DOUBT.value, State.SET_ASIDE.value])
-    is_ours = (col("sent_request") > earlier) & (col("sent_attempts") > 0)
+    was_found = col("sent_attempts") == 0
     live = history.filter(in_state(State.LIVE) & (not include_live))
     state = pl.coalesce(
         pl.when(is_there & is_unsure).then("sent_state"),
-        _becomes(State.ACCEPTED, is_there & is_ours),
         _becomes(State.STORED, is_there | col("counted")),
         _becomes(State.HELD, ~col("final")),
         _becomes(State.REJECTED, among("span_id", history.filter(in_state(State.REJECTED)))),
@@ -82,13 +81,38 @@ def with_states(
         looked_up(looked_up(with_counted(spans, delivered), sent, "span_id"), roots, "span_id")
         .with_columns(
             state=state,
-            attempts=among("span_id", _tried_once(history)).cast(pl.Int64),
+            was_tried=among("span_id", _tried_once(history)),
             changed=was_sent & ~table.is_root & (col("sent_digest") != col("digest")),
             again=was_sent,
+            sent_now=is_there & ~is_unsure & ~was_found & (col("sent_request") > earlier),
             start=start,
             end=pl.max_horizontal(start, "end"),
         )
         .drop("counted", "first_start", *sent.columns[1:])
+    )
+
+
+def standing(history: pl.DataFrame) -> pl.DataFrame:
+    """The deliveries that no later entry has found missing. A root's count is its version."""
+    delivered, covers = history.filter(in_state(*DELIVERED)), col("covers").fill_null(0)
+    missed = history.filter(in_state(State.DUE)).select("span_id", at="request", least=covers)
+    if missed.is_empty():
+        return delivered
+    both = delivered.with_row_index().join(missed, on="span_id")
+    void = both.filter(col("at") > col("request"), covers >= col("least"))["index"]
+    return delivered.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(void.implode()))
+
+
+def bearing_on(spans: pl.DataFrame, entries: pl.DataFrame) -> pl.DataFrame:
+    """The entries that may stand for one of these spans: itself, its call, or a sum."""
+    names = pl.concat([spans["trace_id"], spans["pool"], spans["stands_for"].explode()])
+    ours = names.drop_nulls().unique().implode()
+    return entries.filter(
+        pl.any_horizontal(
+            among("fingerprint", spans),
+            col("trace_id", "pool").is_in(ours),
+            col("stands_for").list.eval(pl.element().is_in(ours)).list.any(),
+        )
     )
 
 
@@ -102,12 +126,12 @@ def _tried_once(history: pl.DataFrame) -> pl.DataFrame:
 def counts(
     spans: pl.DataFrame, families: list[int], excluded: Mapping[int, int]
 ) -> dict[int, Counter[str]]:
-    """For each family, its spans by state, and its `changed`, `unread`, `sessions`, `excluded`."""
+    """For each family, its spans by state, and some other counts."""
     found = {family: Counter({"excluded": excluded.get(family, 0)}) for family in families}
     for family, state, number in spans.group_by("family", "state").len().iter_rows():
         found[family][state] = number
     others = spans.group_by("family").agg(
-        pl.sum("changed"),
+        pl.sum("changed", "sent_now"),
         unread=(col("unread") & in_state(State.DUE)).sum(),
         sessions=col("trace_id").n_unique(),
     )

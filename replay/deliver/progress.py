@@ -40,17 +40,18 @@ class Progress:
         self._may_change.update(out_of_range)
 
     def moved(self, families: list[int], state: State) -> None:
-        """Due spans, one for each of `families`, have been sent."""
+        """Due spans, one for each of `families`, have been sent. Accepted counts as stored."""
         for family, spans in Counter(families).items():
             if counts := self._counts.get(family):
                 counts.update({State.DUE: -spans, state: spans})
+                counts["sent_now"] += spans * (state == State.STORED)
 
     def save(self) -> None:
         """Notes the families that a later run need not look at while their files stay the same."""
         complete = {
             family: Complete(
                 sessions=counts["sessions"],
-                spans=counts[State.STORED] + counts[State.ACCEPTED],
+                spans=counts[State.STORED],
                 live=counts[State.LIVE],
                 rejected=counts[State.REJECTED],
                 excluded=counts["excluded"],
@@ -74,8 +75,8 @@ class Progress:
             dry_run,
             self._job.intake,
             sessions=seen["sessions"] + unseen.sessions,
-            sent=seen[State.DUE if dry_run else State.ACCEPTED],
-            already_there=seen[State.STORED] + unseen.spans,
+            sent=seen[State.DUE if dry_run else "sent_now"],
+            already_there=seen[State.STORED] - seen["sent_now"] + unseen.spans,
             held_back=seen[State.HELD],
             traced_live=seen[State.LIVE] + unseen.live,
             newly_live=seen[State.LIVE],
@@ -86,6 +87,8 @@ class Progress:
             unchecked=seen["unread"],
             unsent=0 if dry_run else seen[State.DUE] + seen[State.DOUBT],
             excluded_sessions=seen["excluded"] + unseen.excluded,
+            read_back=self._destination.reads_back,
+            warnings=self._destination.warnings,
         )
 
     def _is_finished(self, family: int) -> bool:

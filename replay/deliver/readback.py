@@ -7,12 +7,15 @@ from functools import partial
 
 from replay.deliver.backends.base import Backend, StoredSpan, Wanted
 from replay.deliver.http import Client, Result, patiently
-from replay.deliver.replies import Busy, Denied, InDoubt, Reply
+from replay.deliver.replies import BadKeys, Busy, Denied, InDoubt, Reply
 from replay.errors import ReplayError, TryLater
 from replay.runtime.watcher import Watcher
 
 #: Past this, the fault is taken to be the backend's and not one read's.
 MAX_FAILURES_IN_A_ROW = 3
+_LAST_RESORT = (
+    "If it can never be read, --no-read-back turns reading off from then on, which may double spans"
+)
 
 
 class Reader:
@@ -65,15 +68,18 @@ class Reader:
         address = self._backend.address
         try:
             answer = self._patiently(partial(question, self._get))
+        except BadKeys as error:
+            raise ReplayError(f"{address}: {error}") from None
         except Denied as error:
             raise ReplayError(
                 f"{address} cannot be read back: {error}. Nothing is sent unread, as it might be"
-                " there already. If reading cannot be had, run once with --no-read-back"
+                f" there already. {_LAST_RESORT}"
             ) from None
         except TryLater as error:
             self._failures += 1
             self.failure = self.failure or TryLater(
-                f"{address} could not be read back: {error}. Nothing is lost. Try again later"
+                f"{address} could not be read back: {error}. Nothing is lost: try again later."
+                f" {_LAST_RESORT}"
             )
             raise self.failure from None
         self._failures = 0
@@ -85,7 +91,7 @@ class Reader:
                 reply = self._client.get(path, query)
             except InDoubt as error:
                 raise (Denied if error.lasting else Busy)(str(error)) from None
-            if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
+            if reply.is_passing_failure:
                 raise Busy(self._backend.complaint(reply), reply.retry_after)
             return reply
 

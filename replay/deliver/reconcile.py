@@ -19,6 +19,7 @@ col = pl.col
 REQUESTS_AT_A_TIME = 250
 MAX_ATTEMPTS = 2
 _STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
+_WANTED = ("trace_id", "span_id", "start", "end")
 _is_grown_root = col("again") & col("covers").is_not_null()
 
 
@@ -56,7 +57,7 @@ def _read_back(
                 stored, absent, unread = _sorted_by_reading(destination, some)
                 waiting += [r for r in absent if began < r.at + r.on_its_way + storing]
                 missing = [r for r in absent if began >= r.at + r.on_its_way + storing]
-                gaps += sum(r.spans for r in missing if r.state == State.ACCEPTED)
+                gaps += sum(request.spans for request in missing)
                 missing = [_as_missing(request) for request in missing]
                 destination.ledger.move(missing, "accepted, and then not found")
                 yield from (*stored, *missing, *unread)
@@ -65,11 +66,12 @@ def _read_back(
             break
         if not has_waited:
             seconds = max(r.at + r.on_its_way for r in waiting) + storing - time.time()
-            watcher.note(f"Waiting up to {max(seconds, 1):.0f} s for spans that may yet be stored")
+            why = destination.ledger.last_note(State.DOUBT) or "accepted just now"
+            watcher.note(f"Waiting up to {max(seconds, 1):.0f} s for spans to be stored ({why})")
         has_waited = True
         time.sleep(storing / 6)
     if gaps:
-        watcher.note(f"The backend lacks {gaps:,} spans that the ledger had as delivered")
+        watcher.note(f"The backend lacks {gaps:,} spans of earlier requests. They are due again")
     yield from waiting
 
 
@@ -117,7 +119,7 @@ def _sorted_by_reading(
 
 def read(reader: Reader, spans: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """What the backend has of these spans' traces, and the traces that could not be read."""
-    traces = spans.group_by("trace_id").agg(pl.min("start"), pl.max("end"), "span_id")
+    traces = spans.group_by("trace_id").agg(pl.min("start"), pl.max("end"), col("span_id").unique())
     stored, unread = reader.read([*map(Wanted._make, traces.sort("start", "trace_id").iter_rows())])
     return pl.DataFrame(stored, _STORED, orient="row").unique("span_id"), sorted(unread)
 
@@ -152,15 +154,25 @@ class Planner:
         planned = self._with_findings(spans, planned, history, stored, adopt=not resend)
         return self._with_live(planned, wanted["trace_id"].unique().to_list(), unread)
 
-    def for_verify(self, spans: pl.DataFrame) -> pl.DataFrame:
-        """Everything is read, and the ledger is not believed about a span that is not `listed`."""
+    def for_verify(self, spans: pl.DataFrame, repair: bool) -> pl.DataFrame:
+        """Everything is read, and the ledger is not believed about a span that is not `listed`.
+
+        A repair enters that in the ledger, so that the next upload finishes one that fails.
+        """
         assert self._reader
         spans, history = self._with_history(spans)
-        wanted = self._with_states(spans, history).filter("final")
+        claimed = plan.bearing_on(spans, plan.standing(history))
+        ours = self._with_states(spans, history).filter("final").select(_WANTED)
+        wanted = pl.concat([ours, claimed.with_columns(end="start").select(_WANTED)])
         stored, unread = read(self._reader, wanted)
-        history = plan.forgetting(history, among("span_id", wanted) & ~among("span_id", stored))
+        is_missing = among("span_id", wanted) & ~among("span_id", stored)
+        is_missing &= ~col("trace_id").is_in(unread)
+        if repair and (lost := claimed.filter(is_missing)).height:
+            self._ledger.enter((State.DUE, part) for part in lost.partition_by("trace_id"))
+            self._ledger.mark_none_complete()
+        history = plan.forgetting(history, is_missing)
         planned = self._with_findings(spans, self._with_states(spans, history), history, stored)
-        planned = self._with_live(planned, wanted["trace_id"].unique().to_list(), unread)
+        planned = self._with_live(planned, ours["trace_id"].unique().to_list(), unread)
         return planned.with_columns(listed=among("span_id", stored))
 
     def _with_history(self, spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -17,6 +17,10 @@ class Reply(NamedTuple):
     def is_web_page(self) -> bool:
         return "html" in self.content_type or self.body[:256].lstrip().startswith(b"<")
 
+    @property
+    def is_passing_failure(self) -> bool:
+        return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
+
 
 class Busy(TryLater):
     """Nothing was stored, and the same request may succeed soon."""
@@ -36,6 +40,10 @@ class TooLarge(Refused):
 
 class Denied(ReplayError):
     """Nothing was stored, and no request can succeed until a person acts."""
+
+
+class BadKeys(Denied):
+    pass
 
 
 class InDoubt(TryLater):

@@ -38,6 +38,9 @@ class UploadResult(NamedTuple):
     unsent: int = 0
     excluded_sessions: int = 0
     requests: int = 0
+    read_back: bool = False
+    #: What a change of settings has meant. They are told even to someone who asked for quiet.
+    warnings: tuple[str, ...] = ()
     #: With the intake's, what keeps `exit_code` from being 0.
     problems: tuple[str, ...] = ()
     exit_code: int = 0

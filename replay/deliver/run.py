@@ -54,12 +54,15 @@ class Run:
             for advice in self._backend.advice(age, self._is_first):
                 self._job.watcher.note(advice)
         rejected = sender.rejected + self._found[State.REJECTED]
+        unread = self._found[State.ACCEPTED]
+        would_release = self._options.dry_run and self._options.set_aside == "resend"
+        released = would_release * (result.set_aside + result.rejected_earlier)
         return result._replace(
-            sent=max(result.sent - sender.partly_rejected, 0),
+            sent=max(result.sent - sender.partly_rejected, 0) + released,
             rejected=rejected + sender.partly_rejected,
             rejected_earlier=max(result.rejected_earlier - rejected, 0),
             in_doubt=result.in_doubt + sender.resent_in_doubt,
-            unchecked=result.unchecked + self._found[State.ACCEPTED],
+            unchecked=result.unchecked + unread,
             requests=sender.requests,
             problems=tuple(self.problems()),
             fields=tuple(fields),
@@ -73,10 +76,12 @@ class Run:
                 " retention. `--set-aside resend` sends them once more"
             )
         if count := self._found[State.SET_ASIDE]:
+            latest = self._ledger.spans_of(self._ledger.requests(State.SET_ASIDE)[-1].id)
             yield (
                 f"{count:,} spans are set aside: they were sent twice, and no reply said whether"
-                f" they were stored ({self._ledger.last_note(State.SET_ASIDE)}). Upload with"
-                " `--set-aside resend` if they are missing, or with `--set-aside dismiss`"
+                f" they were stored ({self._ledger.last_note(State.SET_ASIDE)}). Look for span"
+                f" {latest['span_id'][-1]} of trace {latest['trace_id'][-1]}. If it is missing,"
+                " upload with `--set-aside resend`, or else with `--set-aside dismiss`"
             )
 
     def connect(self, may_send: bool = True) -> bool:
@@ -93,32 +98,40 @@ class Run:
         self._found += found
         return found
 
-    def planner(self, reads: bool) -> Planner:
+    def planner(self) -> Planner:
+        reads = self._destination.reads_back and not self._options.dry_run
         reader = self._destination.reader if reads else None
         return Planner(self._destination, reader, self._progress.stays, self._earlier)
 
     def _deliver(self) -> None:
         destination = self._destination
-        if not self.connect():
+        if not self.connect():  # nothing is due, but the sessions are to be counted
+            self._rounds()
             return
         self._take_up_set_aside()
         self.reconcile([r for r in destination.open_requests() if r.id <= self._earlier])
-        self._rounds()
-        if destination.reads_back and destination.reader.failure:
-            raise destination.reader.failure
+        if not destination.read_failure:
+            destination.remember_secrets()
+        try:
+            self._rounds()
+        finally:
+            if self.sender.accepted or not self.sender.requests:  # not by a run that only failed
+                destination.remember_read_back()
+        if destination.read_failure:
+            raise destination.read_failure
 
     def _take_up_set_aside(self) -> None:
         ledger, choice = self._ledger, self._options.set_aside
         if choice == "dismiss":
             ledger.move(r._replace(state=State.ACCEPTED) for r in ledger.requests(State.SET_ASIDE))
-        elif choice or self._options.resend:
+        elif choice:
             waiting = ledger.requests(State.SET_ASIDE, State.REJECTED)
             ledger.move(r._replace(state=State.DUE, attempts=min(r.attempts, 1)) for r in waiting)
 
     def _rounds(self) -> None:
         """They go on while anything arrives, and for `retry_for` after that."""
         sender, retry_for = self.sender, self._options.retry_for
-        deadline = time.time() + retry_for
+        moved_at = time.time()
         while True:
             accepted = sender.accepted
             try:
@@ -129,12 +142,14 @@ class Run:
             doubts = [r for r in self._ledger.requests(State.DOUBT) if r.id > self._earlier]
             if not doubts:
                 return
-            if has_moved := sender.accepted > accepted:
-                deadline = time.time() + retry_for
-            found = self.reconcile(doubts, deadline)
-            if has_moved or found[State.STORED] or found[State.SET_ASIDE]:
-                deadline = time.time() + retry_for
-            elif found[State.DOUBT] or time.time() > deadline:
+            has_moved = sender.accepted > accepted
+            moved_at = time.time() if has_moved else moved_at
+            found = self.reconcile(doubts, moved_at + retry_for)
+            if found[State.STORED] == found.total():
+                sender.max_doubts *= 4  # the backend stores what it is sent, whatever it answers
+            if found[State.STORED] or found[State.SET_ASIDE]:
+                moved_at = time.time()
+            elif not has_moved and (found[State.DOUBT] or time.time() > moved_at + retry_for):
                 raise TryLater(
                     f"{self._backend.address}: {sender.doubt}. {found.total():,} spans are in"
                     " doubt, and the next run takes them up"
@@ -143,16 +158,16 @@ class Run:
     def _due_spans(self) -> Iterator[pl.DataFrame]:
         """Last attempts go last, so that they wait for the backend without holding up others."""
         options, progress, last_attempts = self._options, self._progress, []
-        planner = self.planner(reads=self._destination.reads_back and not options.dry_run)
+        planner = self.planner()
         for batch in outgoing(self._job, progress.unfinished(), options.settle, "Uploading"):
             spans = planner.for_upload(batch.spans, options.resend)
             progress.planned(plan.counts(spans, batch.families, batch.excluded), batch.out_of_range)
             due = spans.filter(in_state(State.DUE), ~pl.col("unread"))
             oldest = due.select(pl.col("start").filter(~pl.col("again")).min()).item()
             self._oldest_due = min(self._oldest_due, oldest or math.inf)
-            if due["attempts"].max() and not self._destination.reads_back:
-                last_attempts.append(due.filter(pl.col("attempts") > 0))
-                due = due.filter(attempts=0)
+            if due["was_tried"].any() and not self._destination.reads_back:
+                last_attempts.append(due.filter("was_tried"))
+                due = due.filter(was_tried=False)
             yield due
         yield from last_attempts
 
@@ -161,7 +176,7 @@ class Run:
 
         A project of another workspace takes spans too, but is never listed.
         """
-        planner, sender = self.planner(reads=False), self.sender
+        planner, sender = self.planner(), self.sender
         batches = outgoing(self._job, self._job.families(), self._options.settle, "Uploading")
         planned = (planner.for_upload(batch.spans, resend=True) for batch in batches)
         roots = (spans.filter(table.is_root, in_state(State.DUE)) for spans in planned)

@@ -53,23 +53,28 @@ class Sender:
         self._running: dict[Future[None], int] = {}
         self._not_before = self._latest_accepted = self._latest_doubt = 0.0
         self._doubts = self._refusals = 0
+        #: Raised where doubts turn out to have been stored.
+        self.max_doubts = MAX_DOUBTS_IN_A_ROW
+        #: For each span that was in doubt, the most spans that its next request may have.
+        self._most_spans: dict[str, int] = {}
         #: Refused requests, each with the time of the first refusal that it was part of.
         self._refused: list[tuple[pl.DataFrame, float, str]] = []
 
     def send(self, batches: Iterable[pl.DataFrame]) -> None:
         """Ends early if all goes into doubt. When interrupted, it waits for replies under way."""
-        keep, self._doubts = [*COLUMNS, "family", "attempts"], 0
+        keep, self._doubts = [*COLUMNS, "family", "was_tried"], 0
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             try:
                 encoded = self._encoder.encoded(batches, self._job.workers, keep)
                 for request in self._requests(encoded):
                     size = size_of(request)
                     load = sum(self._running.values()) + size
-                    self._running[pool.submit(self._send_paced, self._paced(request), load)] = size
+                    self._admit(request)
+                    self._running[pool.submit(self._send_admitted, request, load)] = size
                 self._wait_for_all()
             except BaseException:
                 self._stopped.set()
-                self._wait_for_all(or_give_up=True)
+                self._let_requests_end()
                 raise
         self._blame_refused()
         if self._error:
@@ -84,12 +89,15 @@ class Sender:
                     self._wait()
                 if not self._may_go_on(rest):
                     return
-                yield (request := first_request(rest, min(size, self._window.request_bytes)))
+                request = first_request(rest, min(size, self._window.request_bytes))
+                if self._most_spans:
+                    request = request[: self._most_spans.get(request["span_id"][0])]
+                yield request
                 rest = rest[request.height :]
 
     def _kept_apart(self, spans: pl.DataFrame) -> Iterator[pl.DataFrame]:
         """Runs of spans that may share a request."""
-        keys = [pl.col("attempts")]
+        keys = [pl.col("was_tried")]
         if self._backend.one_trace_a_request:
             keys.append(pl.col("trace_id"))
         if pace := self._backend.pace:
@@ -102,15 +110,15 @@ class Sender:
     def _may_go_on(self, request: pl.DataFrame) -> bool:
         """A last attempt goes alone, and only to a backend that has just taken another request."""
         is_last_attempt = self._is_last_attempt(request)
-        if is_last_attempt or self._doubts >= MAX_DOUBTS_IN_A_ROW:
+        if is_last_attempt or self._doubts >= self.max_doubts:
             self._wait_for_all()
         is_unproven = is_last_attempt and self._latest_accepted <= self._latest_doubt
-        if is_unproven or self._doubts >= MAX_DOUBTS_IN_A_ROW:
+        if is_unproven or self._doubts >= self.max_doubts:
             return self._takes_an_empty_request()
         return not self._stopped.is_set()
 
     def _is_last_attempt(self, request: pl.DataFrame) -> bool:
-        return not self._destination.reads_back and request["attempts"][0] > 0
+        return not self._destination.reads_back and bool(request["was_tried"][0])
 
     def _takes_an_empty_request(self) -> bool:
         """Where the backend can be read, that shows sooner whether anything arrives."""
@@ -135,53 +143,57 @@ class Sender:
             del self._running[finished]
             finished.result()
 
-    def _wait_for_all(self, or_give_up: bool = False) -> None:
-        """A second Ctrl-C leaves the requests in doubt."""
+    def _wait_for_all(self) -> None:
+        while self._running:
+            self._wait()
+
+    def _let_requests_end(self) -> None:
+        if not all(request.done() for request in self._running):
+            with suppress(OSError):  # the terminal may be gone
+                self._job.watcher.note("Waiting for replies. Ctrl-C leaves their requests in doubt")
         try:
-            while self._running:
-                self._wait()
+            self._wait_for_all()
         except KeyboardInterrupt:
-            if or_give_up:
-                self._client.close()
+            self._client.close()
             raise
 
-    def _paced(self, request: pl.DataFrame) -> pl.DataFrame:
+    def _admit(self, request: pl.DataFrame) -> None:
         if self._pacer:
             self._pacer.admit(_days(request), self._stopped)
-        return request
 
-    def _send_paced(self, request: pl.DataFrame, load: int, is_suspect: bool = False) -> None:
+    def _release(self, request: pl.DataFrame) -> None:
+        if self._pacer:
+            self._pacer.release(_days(request))
+
+    def _send_admitted(self, request: pl.DataFrame, load: int) -> None:
         try:
-            self._send(request, load, None, is_suspect)
+            self._send_or_split(request, load)
         finally:
-            if self._pacer:
-                self._pacer.release(_days(request))
+            self._release(request)
 
-    def _send(
-        self, request: pl.DataFrame, load: int, refused_at: float | None, is_suspect: bool = False
-    ) -> None:
+    def _send_or_split(self, request: pl.DataFrame, load: int, refused_at: float = 0) -> None:
         """A refused request is halved, down to the span at fault."""
         try:
-            with self._stopping_on_failure():
-                self._patiently(partial(self._attempt, request, load))
+            self._send(request, load)
         except Refused as refusal:
-            if is_suspect:
-                self._reject(request, str(refusal))
-                return
             self._count_refusal(request, load, refusal)
             refused_at, half = refused_at or time.monotonic(), request.height // 2
             if half and self._refusals < MAX_REFUSALS_TO_SPLIT:
                 for part in (request[:half], request[half:]):
-                    self._send(part, size_of(part), refused_at)
+                    self._send_or_split(part, size_of(part), refused_at)
             else:
                 self._refused.append((request, refused_at, str(refusal)))
+
+    def _send(self, request: pl.DataFrame, load: int) -> None:
+        with self._stopping_on_failure():
+            self._patiently(partial(self._attempt, request, load))
 
     def _attempt(self, request: pl.DataFrame, load: int) -> None:
         """The ledger has the request in doubt from before its first byte until its reply."""
         if self._stopped.wait(self._not_before - time.monotonic()):
             return
         body, on_its_way = self._encoder.body(request), load / SLOW_BYTES_A_SECOND
-        number = self._ledger.begin(request, request["attempts"][0] + 1, on_its_way)
+        number = self._ledger.begin(request, 1 + request["was_tried"][0], on_its_way)
         began = time.monotonic()
         try:
             rejection = self._post(body)
@@ -238,7 +250,7 @@ class Sender:
             self._doubts = self._refusals = 0
             self.accepted += request.height
             self.resent_in_doubt += request.height * self._is_last_attempt(request)
-            self._on_outcome(request["family"].to_list(), State.ACCEPTED)
+            self._on_outcome(request["family"].to_list(), State.STORED)
             if count := min(rejection.spans, request.height):
                 self.partly_rejected += count
                 self.problems.append(
@@ -253,6 +265,10 @@ class Sender:
             self._window.failed(size_of(request), load)
             self.doubt, self._latest_doubt = str(doubt), time.monotonic()
             self._doubts += 1
+            # Parts of it get through if one span is what the backend chokes on.
+            is_repeat = request["span_id"][0] in self._most_spans
+            most = max(request.height // 4, 1) if is_repeat else request.height
+            self._most_spans |= dict.fromkeys(request["span_id"], most)
             self._on_outcome(request["family"].to_list(), State.DOUBT)
 
     def _count_refusal(self, request: pl.DataFrame, load: int, refusal: Refused) -> None:
@@ -269,8 +285,12 @@ class Sender:
         unblamed, reasons = 0, []
         for request, refused_at, reason in refused:
             if request.height == 1 and self._latest_accepted > refused_at:
-                self._refusals = 0
-                self._send_paced(self._paced(request), size_of(request), is_suspect=True)
+                self._admit(request)
+                try:
+                    self._send(request, size_of(request))
+                except Refused as refusal:
+                    self._reject(request, str(refusal))
+                self._release(request)
             else:
                 unblamed += request.height
                 reasons.append(reason)

@@ -30,6 +30,6 @@ def _has_work(destination: Destination, progress: Progress) -> bool:
     if progress.unfinished():
         return True
     if destination.options.dry_run:
-        return False
+        return bool(destination.options.set_aside)
     has_open_questions = destination.options.set_aside or destination.open_requests()
     return bool(has_open_questions) or not destination.is_as_recorded()

@@ -1,6 +1,6 @@
 """Compares the spans that should be at the backend with those that are."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -69,13 +69,7 @@ class _Check:
         error: ReplayError | None = None
         try:
             problems += self._prepare()
-            counts.update(missing=sender.accepted, stored=-sender.accepted)  # what made the project
-            missing = self._missing_spans()
-            try:
-                self._send(missing)
-            finally:
-                if sender.accepted:
-                    self._destination.ledger.mark_none_complete()
+            self._check()
         except ReplayError as stopped:
             error = stopped
         error = error or self._destination.reader.failure
@@ -86,7 +80,7 @@ class _Check:
             destination=str(self._destination.backend),
             intake=intake,
             sessions=counts["sessions"],
-            stored=max(counts["stored"], 0),
+            stored=counts["stored"],
             missing=counts["missing"],
             unknown=counts["unknown"],
             repaired=repaired,
@@ -109,31 +103,35 @@ class _Check:
                 raise
         if reader.failure:
             reader.give_up()
+        else:
+            destination.remember_secrets()
         return []
 
-    def _send(self, missing: Iterator[pl.DataFrame]) -> None:
-        sender = self._run.sender
-        try:
-            if self._repair:
+    def _check(self) -> None:
+        """All is counted, also where a repair stops early."""
+        sender, ledger, missing = self._run.sender, self._destination.ledger, self._missing_spans()
+        stopped: ReplayError | None = None
+        if self._repair:
+            try:
                 sender.send(missing)
-        except ReplayError:
-            self._count_rest(missing)
-            raise
-        self._count_rest(missing)
-        if sender.doubt and self._destination.ledger.requests(State.DOUBT):
+            except ReplayError as error:
+                stopped = error
+            if sender.accepted:
+                ledger.mark_none_complete()
+        deque(missing, maxlen=0)
+        if stopped:
+            raise stopped
+        if sender.doubt and ledger.requests(State.DOUBT):
             raise TryLater(f"{self._destination.backend.address}: {sender.doubt}. Try again later")
 
-    def _count_rest(self, missing: Iterator[pl.DataFrame]) -> None:
-        for _ in missing:
-            pass
-
     def _missing_spans(self) -> Iterator[pl.DataFrame]:
-        job, planner, unread = self._job, self._run.planner(reads=True), pl.col("unread")
+        job, planner, unread = self._job, self._run.planner(), pl.col("unread")
         expected = in_state(State.DUE, *DELIVERED)
         # A root that is there, but covers less than it now could, is the next upload's to send.
-        missing = ~unread & in_state(State.DUE) & ~pl.col("listed")
+        due = ~unread & in_state(State.DUE) & ~pl.col("listed")
+        missing = due | pl.col("sent_now").fill_null(False)  # the root that made the project
         for batch in outgoing(job, job.families(), self._destination.options.settle, "Verifying"):
-            spans = planner.for_verify(batch.spans)
+            spans = planner.for_verify(batch.spans, self._repair)
             sessions = spans.group_by("session_id", "trace_id", maintain_order=True).agg(
                 stored=(expected & ~unread & ~missing).sum(),
                 missing=missing.sum(),
@@ -145,4 +143,4 @@ class _Check:
             self._counts.update(totals, sessions=sessions.height)
             gaps = sessions.filter(pl.col("missing") + pl.col("unknown") > 0)
             self._gaps += [Gap(*row[: len(Gap._fields)]) for row in gaps.iter_rows()]
-            yield spans.filter(missing)
+            yield spans.filter(due)

@@ -271,13 +271,17 @@ def cut_off(handler, spans):
     return hang_up(handler, spans)
 
 
-def drip(handler, spans):
+def drip(handler, spans, start=b"HTTP/1.1 200 OK\r\nX-Slow: "):
     with suppress(OSError):
-        handler.wfile.write(b"HTTP/1.1 200 OK\r\nX-Slow: ")
+        handler.wfile.write(start)
         for _ in range(300):
             handler.wfile.write(b".")
             time.sleep(0.1)
     return hang_up(handler, spans)
+
+
+def drip_body(handler, spans):
+    return drip(handler, spans, b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n")
 
 
 def swallow(handler, spans):

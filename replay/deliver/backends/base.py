@@ -2,16 +2,29 @@
 
 import base64
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from replay.config import Config
-from replay.deliver.replies import JSON, PROTOBUF, Busy, Denied, InDoubt, Refused, Reply, TooLarge
+from replay.deliver.replies import (
+    JSON,
+    PROTOBUF,
+    BadKeys,
+    Busy,
+    Denied,
+    InDoubt,
+    Refused,
+    Reply,
+    TooLarge,
+)
 from replay.errors import UsageError
 
 MAX_REASON = 300
+#: As Sumo Logic has it.
+_KEY_IN_A_PATH = re.compile(r"(?=[^/]*\d)[^/]{16,}")
 #: Asks the read address for a path with a query. It waits out throttling and outages.
 Get = Callable[[str, Mapping[str, str | int]], Reply]
 
@@ -91,9 +104,10 @@ class Backend:
 
     @property
     def address(self) -> str:
-        """Without the query, which may hold a key."""
+        """Without what may be a key."""
         url = urlsplit(self.url)
-        return f"{url.scheme}://{url.netloc}{url.path}" if self.url else "(no address)"
+        path = _KEY_IN_A_PATH.sub("[REDACTED]", url.path)
+        return f"{url.scheme}://{url.netloc}{path}" if self.url else "(no address)"
 
     def require_complete(self) -> None:
         if self.missing:
@@ -112,7 +126,7 @@ class Backend:
             raise TooLarge(said)
         if status in (400, 422):
             raise Refused(said)
-        if status == 408 or (status >= 500 and status != 501):
+        if reply.is_passing_failure:
             raise InDoubt(said)
         raise self.denial(reply)
 
@@ -141,7 +155,7 @@ class Backend:
         if 300 <= reply.status < 400:
             return Denied(f"{said}: a redirect is never followed. Check the address")
         if reply.status in (401, 403):
-            return Denied(f"the keys were refused ({said})")
+            return (BadKeys if reply.status == 401 else Denied)(f"the keys were refused ({said})")
         if reply.status in (404, 405):
             return Denied(f"there is no such endpoint ({said}). {self.address_advice}")
         return Denied(f"the request was refused ({said}). Check the configuration")
@@ -183,8 +197,10 @@ class Backend:
 
     def quoted(self, text: str) -> str:
         """The backend's words as one short line. It may have quoted our keys."""
-        for value in self.headers.values():
-            for secret in (value, value.rpartition(" ")[2]):
+        url = urlsplit(self.url)
+        keys = [*self.headers.values(), url.query, *(value for _, value in parse_qsl(url.query))]
+        for key in (*keys, *_KEY_IN_A_PATH.findall(url.path)):
+            for secret in (key, key.rpartition(" ")[2]):
                 text = text.replace(secret, "[REDACTED]") if len(secret) > 3 else text
         printable = "".join(c if c.isprintable() else " " for c in text[: 10 * MAX_REASON])
         return " ".join(printable.split())[:MAX_REASON]

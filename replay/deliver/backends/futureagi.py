@@ -101,7 +101,8 @@ class FutureAgi(Backend):
         query = _Query(project_id, traces)
         if self._has_cursors:
             try:
-                return self._by_cursor(get, query)
+                if (spans := self._by_cursor(get, query)) is not None:
+                    return spans
             except _NoCursors:
                 self._has_cursors = False
         spans, is_whole = self._by_page_number(get, query)
@@ -112,14 +113,17 @@ class FutureAgi(Backend):
             return [span for some in halves for span in self.read(get, project_id, some)]
         return self._with_hidden_spans(get, query, spans)
 
-    def _by_cursor(self, get: Get, query: "_Query") -> list[StoredSpan]:
-        """A page may be short or empty anywhere. Only `has_more` tells the last."""
+    def _by_cursor(self, get: Get, query: "_Query") -> list[StoredSpan] | None:
+        """A page may be short or empty anywhere, and only `has_more` tells the last.
+
+        None if the answer was a numbered page after all.
+        """
         first = query.parameters() | {"cursor_mode": "true"}
         parameters, spans, empty_pages = first, [], 0
         while empty_pages < MAX_EMPTY_PAGES:
             rows, metadata = self._page(get, query, parameters)
-            if _is_degraded(metadata):
-                raise Busy("the list of spans was incomplete")
+            if parameters is first and not metadata.keys() & {"has_more", "next_cursor"}:
+                return None
             has_more, cursor = metadata.get("has_more"), metadata.get("next_cursor", False)
             spans += rows
             if has_more is False and cursor is None:
@@ -139,7 +143,9 @@ class FutureAgi(Backend):
             if len(rows) < PAGE_ROWS or len(spans) == known:
                 break
         copies = metadata.get("total_rows")
-        if len(rows) == PAGE_ROWS or not isinstance(copies, int) or copies < len(spans):
+        if not isinstance(copies, int) or metadata.get("total_rows_is_lower_bound"):
+            raise Denied("the list of spans has neither a cursor nor a total")
+        if len(rows) == PAGE_ROWS or copies < len(spans):
             raise Busy("the list of spans did not agree with its total")
         return [*spans.values()], copies <= (number + 2) * PAGE_ROWS
 
@@ -170,7 +176,9 @@ class FutureAgi(Backend):
             raise self._unknown(reply) from None
         if not {span.trace_id for span in rows} <= {trace.trace_id for trace in query.traces}:
             raise Denied("the list of spans ignored its filter")
-        return rows, result | metadata
+        if _is_degraded(result | metadata):
+            raise Busy("the list of spans was incomplete")
+        return rows, metadata
 
     def _result(self, reply: Reply) -> Any:
         if reply.status not in (200, 400):
@@ -183,7 +191,7 @@ class FutureAgi(Backend):
             return document["result"]
         if document.get("code") == "cursor_unsupported" or document.get("attr") == "cursor_mode":
             raise _NoCursors(f"cursors were refused ({self.complaint(reply)})")
-        if document.get("attr") not in (None, "cursor"):
+        if document.get("attr") not in (None, "cursor") or not document.keys() & {"code", "status"}:
             raise self.denial(reply)
         raise Busy(self.complaint(reply))  # it has no other status for its own failures
 
