@@ -6,7 +6,7 @@ no place to say so.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -15,7 +15,7 @@ from replay.config import Config
 from replay.deliver import backends
 from replay.deliver.options import RETRY_SECONDS, SET_ASIDE_CHOICES, SETTLE_MINUTES, UploadOptions
 from replay.errors import ReplayError, TryLater, UsageError
-from replay.job import AnyPath, Job, Options, start
+from replay.job import AnyPath, Job, Options, Purpose, start
 from replay.output import check_output
 from replay.rollup.prices import Prices
 from replay.rollup.reporter import Reporter
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
     from replay.deliver.export import Export
     from replay.deliver.result import UploadResult
     from replay.deliver.verify import Verification
+    from replay.forget import Erasure
 
 __all__ = [
     "Config", "Options", "ReplayError", "TryLater", "UsageError",
-    "errors", "export", "reporting", "rollup", "sessions", "spans", "upload", "verify",
+    "errors", "export", "forget", "reporting", "rollup", "sessions", "spans", "upload", "verify",
 ]  # fmt: skip
 Where = Mapping[str, str | Sequence[str]] | None
 
@@ -78,7 +79,7 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     from replay.deliver.select import outgoing
     from replay.model.spans import SCHEMA, in_order
 
-    with start(paths, options) as job:
+    with start(paths, options, "review") as job:
         _require_all_read(job)
         batches = outgoing(job, job.families(), 0, "Rebuilding")
         frames = [
@@ -122,7 +123,8 @@ def upload(
         dry_run=dry_run,
         list_fields=list_fields,
     )
-    with start(paths, options) as job:
+    purpose: Purpose = "review" if list_fields else None
+    with start(paths, options, purpose if dry_run else "send") as job:
         return uploading.upload(job, backend, how)
 
 
@@ -143,7 +145,7 @@ def verify(
     backend = backends.configured(to, _config_in(options))
     verifying.require_readable(backend)
     how = UploadOptions(destination, settle, retry_for, include_live, same_account)
-    with start(paths, options) as job:
+    with start(paths, options, "send" if repair else None) as job:
         return verifying.verify(job, backend, how, repair)
 
 
@@ -158,8 +160,25 @@ def export(
     from replay.deliver import export as exporting
 
     check_output(target := _config_in(options).expanded(os.fspath(output)))
-    with start(paths, options) as job:
+    with start(paths, options, "send") as job:
         return exporting.export(job, target, otlp_json, settle)
+
+
+def forget(
+    *,
+    content: bool = False,
+    where: Where = None,
+    confirm: "Callable[[Erasure], bool] | None" = None,
+    **options: Unpack[Options],
+) -> "Erasure":
+    """Erases content, or the sessions picked by `where` and `until`, unless `confirm` says no."""
+    from replay import forget as forgetting
+
+    if unused := options.keys() - {"until", "tz", "config", "watcher"}:
+        raise TypeError(f"unexpected keyword argument {min(unused)!r}")
+    _config_in(options)
+    lists = {key: [v] if isinstance(v, str) else v for key, v in (where or {}).items()}
+    return forgetting.forget(content, lists, options, confirm or (lambda _: True))
 
 
 def _config_in(options: Options) -> Config:

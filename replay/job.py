@@ -3,20 +3,24 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypedDict, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar
 
 from replay.agents.folders import Places, usual_places
 from replay.config import Config
+from replay.privacy.exclusion import Exclusion, Worktrees
+from replay.runtime import leftovers
 from replay.runtime.watcher import Watcher
 from replay.selection import DAY_MS, Selection
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import JOURNAL_SUFFIX, resolved
+from replay.store import shelf
 from replay.store.records import Family
 from replay.store.refresh import read_in_chunks
-from replay.store.store import Store
+from replay.store.store import Intake, Store
 
 if TYPE_CHECKING:
     import polars as pl
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from replay.trace.finality import Horizon
 
 Result = TypeVar("Result")
+Purpose = Literal["send", "review"] | None
 AnyPath = str | os.PathLike[str]
 
 
@@ -45,7 +50,19 @@ class Options(TypedDict, total=False):
 
 
 class Job:
-    def __init__(self, paths: Iterable[AnyPath], options: Options, exits: ExitStack) -> None:
+    """Only a job whose purpose is to send spans leaves content in the store.
+
+    With a `folder`, the job is on that store as it is, and reads no file.
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[AnyPath],
+        options: Options,
+        exits: ExitStack,
+        purpose: Purpose,
+        folder: Path | None = None,
+    ) -> None:
         self.config = config = options.get("config") or Config()
         self.watcher = options.get("watcher") or Watcher()
         self.selection = Selection.parse(
@@ -55,7 +72,7 @@ class Job:
             options.get("agent"),
             options.get("tz"),
         )
-        self.policy = ContentPolicy(config, options.get("with_content", False))
+        self.policy = ContentPolicy(config, purpose and options.get("with_content", False))
         self._paths = sorted({resolved(config.expanded(os.fspath(path))) for path in paths})
         #: For the spans that name none.
         self.user = options.get("user") or (None if self._paths else config.get("REPLAY_USER"))
@@ -63,13 +80,17 @@ class Job:
             from replay.runtime.cluster import Cluster
 
             self.workers = exits.enter_context(closing(Cluster(address)))
-        self._seal_abandoned_journals()
-        self.store = exits.enter_context(Store(config.home / "store", self._paths))
-        self.intake = self.store.refresh(
-            self._search,
-            self.policy,
-            lambda files: read_in_chunks(self.policy, self.workers, self.watcher, files),
-        )
+        if folder:
+            self.store = exits.enter_context(Store(folder, folder.name == shelf.USUAL))
+            self.store.open_as_it_is(self.policy.forgotten)
+        else:
+            leftovers.sweep_home(config.home)
+            self._seal_abandoned_journals()
+            folder = shelf.folder_for(config.home, self._paths)
+            if purpose == "review" and self.policy.forms:
+                folder = _scratch_copy(folder, exits)
+            self.store = exits.enter_context(Store(folder, is_usual=not self._paths))
+            self.intake = self._refreshed()
         #: The one moment by which all of the job's spans are final or not.
         self.began = time.time()
 
@@ -104,6 +125,37 @@ class Job:
     def families(self) -> list[int]:
         return [family.id for family in self.covered()]
 
+    @cached_property
+    def exclusion(self) -> Exclusion:
+        if self.config.exclude:
+            Worktrees(self.config).learn(self.store.working_directories())
+        return Exclusion(self.config)
+
+    def _refreshed(self) -> Intake:
+        """Whether a session is excluded depends on its kin, so content is read only after them."""
+        policy = self.policy
+        if not (policy.forms and self.config.exclude):
+            return self._refresh(policy)
+        first = self._refresh(ContentPolicy(self.config, None))
+        families, traces = self.store.awaiting_content(policy)
+        policy.excluded = excluded = dict.fromkeys(traces, True)
+        for _, found in self.over_spans(
+            partial(_cleared, self.exclusion), families, with_ids=False
+        ):
+            excluded |= dict.fromkeys(found, False)
+        second = self._refresh(policy)
+        return second._replace(files_read=max(first.files_read, second.files_read))
+
+    def _refresh(self, policy: ContentPolicy) -> Intake:
+        intake = self.store.refresh(
+            self._search,
+            policy,
+            lambda files: read_in_chunks(policy, self.workers, self.watcher, files),
+        )
+        if intake.files_read:  # also with nothing excluded: that may come when they are gone
+            Worktrees(self.config).learn(self.store.working_directories())
+        return intake
+
     def _seal_abandoned_journals(self) -> None:
         recordings = self.config.recordings
         if recordings.is_dir() and any(n.endswith(JOURNAL_SUFFIX) for n in os.listdir(recordings)):
@@ -116,11 +168,27 @@ class Job:
 
 
 @contextmanager
-def start(paths: Iterable[AnyPath], options: Options) -> Iterator[Job]:
+def start(paths: Iterable[AnyPath], options: Options, purpose: Purpose = None) -> Iterator[Job]:
     if unknown := options.keys() - Options.__optional_keys__:  # else a misspelt dry run would send
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     with ExitStack() as exits:
-        yield Job(paths, options, exits)
+        yield Job(paths, options, exits, purpose)
+
+
+def _scratch_copy(store: Path, exits: ExitStack) -> Path:
+    """Its parts describe themselves, and so bring the sessions whose files are gone."""
+    import shutil
+
+    scratch = exits.enter_context(leftovers.scratch_folder(store.parent))
+    for part in store.glob("*.parquet") if store.name == shelf.USUAL else ():
+        with suppress(FileNotFoundError):
+            shutil.copy(part, scratch)
+    return scratch
+
+
+def _cleared(exclusion: Exclusion, spans: "pl.LazyFrame") -> list[str]:
+    sessions = spans.select("trace_id", "folders").unique().collect().iter_rows()
+    return [trace for trace, folders in sessions if not exclusion.holds_back(folders)]
 
 
 def _rebuild_then(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from replay.errors import UsageError
-from replay.runtime import disk
+from replay.runtime import disk, leftovers
 from replay.sources.discovery import SESSION_HEADER, is_url
 
 
@@ -25,5 +25,6 @@ def check_output(target: str) -> None:
 
 def open_output(path: Path) -> AbstractContextManager[BinaryIO]:
     """A device or a pipe must be written to, not replaced."""
+    leftovers.sweep(path.resolve().parent)
     special = path.exists() and not path.is_file()
     return path.open("wb") if special else disk.replacing(path.resolve())

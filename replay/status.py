@@ -23,6 +23,7 @@ from replay.deliver.live import live_stays
 from replay.deliver.options import UploadOptions
 from replay.deliver.result import UploadResult
 from replay.errors import ReplayError, cause
+from replay.forget import held_content
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
 from replay.runtime.watcher import Watcher
@@ -61,6 +62,7 @@ def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[
             "recordings": len(list(config.recordings.glob("*.parquet"))),
             "open_journals": len(open_journals(config)),
         },
+        "content": held_content(config) if result else None,
         "destination": str(backend),
         "read_back": bool(result and result.read_back),
         "pending_spans": result.sent if result else 0,

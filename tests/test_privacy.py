@@ -1,14 +1,15 @@
 import json
 import pickle
+import random
+from functools import reduce
+from operator import getitem
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from replay.agents import AGENTS
 from replay.model.spans import KINDS
 from replay.otlp.attributes import attributes_of
-from replay.privacy import Gate
+from replay.privacy.gate import Gate
 from tests.support.machine import ROOT, SCENARIOS
 from tests.support.markers import EXPORTED, SECRET, everything_in, markers, planted, readable
 from tests.support.sessions import START, Session
@@ -72,21 +73,6 @@ def test_cut_json_is_labelled_plain_text(machine, backend):
     assert (whole["input.value"], whole["input.mime_type"]) == ('{"n":1}', "application/json")
 
 
-def test_excluded_projects_stay_home(machine, backend):
-    cwds = ["/work/secret", "/work/secret/api", "/work/secretary", "/x/client-a/app"]
-    for number, cwd in enumerate(cwds):
-        session = Session(number + 1, START + number, cwd).user().reply(10**number)
-        path = session.write(machine.sessions)
-    Session(9, START + 9, "/tmp/worktree").user().reply(10**5).write(
-        path.with_suffix(""), "Sub.jsonl"
-    )
-    machine.configure('exclude = ["/work/secret/*", "*/client-*"]')
-    assert (machine.upload()["excluded_sessions"], backend.tokens) == (4, 100)
-    machine.run("export", "-o", "out.zip")
-    assert machine.total("out.zip")["total_tokens"] == 100
-    assert machine.total()["sessions"] == 5
-
-
 @pytest.mark.parametrize(
     "text", ['exlcude = ["/a"]', 'exclude = "/a"', 'exclude = ["a"]', "exclude = ["]
 )
@@ -95,111 +81,99 @@ def test_a_faulty_config_file_stops_everything(machine, text):
     assert "config.toml" in machine.run("upload", code=2).stderr
 
 
-VALUE = "Zq7hunter2Xv9Lm4Pw"
-SECRETS = [
-    f"sk-ant-{VALUE}",
-    f"Authorization: Bearer {VALUE}",
-    f"Authorization: Basic {VALUE}==",
-    f"api_key={VALUE}",
-    f"API-KEY: {VALUE}",
-    f'{{"api_key": "{VALUE}"}}',
-    f"{{'password': 'two words {VALUE}'}}",
-    f"export DB_PASSWORD={VALUE}",
-    f"client_secret = {VALUE}",
-    f"password: str = '{VALUE}'",
-    f"headers['X-Auth-Token'] = '{VALUE}'",
-    f"aws_secret_access_key = {VALUE}/abc+def",
-    f"https://example.test/?access_token={VALUE}&a=1",
-    f"postgres://admin:p@{VALUE}@db.example.test/shop",
-    f"mysql --password {VALUE}",
-    f"curl -u admin:{VALUE} example.test",
-    f"password=${VALUE}!",
-    f"password={VALUE}(1)",
-    f"PASSWORD=a,b;{VALUE}",
-    "POSTGRES_PASSWORD=hunter2secret",
-    f"aws configure set aws_secret_access_key {VALUE}",
-    f"RAILS_MASTER_KEY={VALUE}",
-    f"mysql -u root -p{VALUE} shop",
-    f"docker login -u me -p {VALUE}",
-    f"define('DB_PASSWORD', '{VALUE}');",
-    f"CREATE USER a WITH PASSWORD '{VALUE}';",
-    f"ENV API_TOKEN {VALUE}",
-    f"machine example.test login me password {VALUE}",
-    f"Cookie: sessionid={VALUE}; csrf={VALUE}",
-    f"postgres://app:p@ss/{VALUE}@db:5432/shop",
-    f"hf_{VALUE}{VALUE}",
-    "PASSWORD=Summer(hunter2)!",
-    f"API_KEY_PROD={VALUE}",
-    f'GITHUB_TOKEN_2="{VALUE}"',
-    f"Server=db;Pwd={VALUE};",
-    f"postgres://admin:ab/{VALUE}@db/shop",
-    f'{{"password":\n  "{VALUE}"}}',
-    f'{{"name":"DB_PASSWORD","value":"{VALUE}"}}',
-    f"- name: DB_PASSWORD\n  value: {VALUE}",
-    f"<password>{VALUE}</password>",
-    f"token = wrap(sk-{VALUE})",
-    f"-----BEGIN OPENSSH PRIVATE KEY-----\n{VALUE}\n-----END OPENSSH PRIVATE KEY-----",
-    f"-----BEGIN PRIVATE KEY-----\n{VALUE}",
-    f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{VALUE}",
-    "AKIA" + "HUNTER2HUNTER2AB",
-    f"ghp_{VALUE}{VALUE}",
-    f"github_pat_{VALUE}_{VALUE}",
-    f"xoxb-123-{VALUE}",
-    f"AIza{VALUE}{VALUE}",
-]
-
-
-@pytest.mark.parametrize("text", SECRETS)
-def test_a_secret_is_redacted_however_it_is_quoted(text):
-    gate, text = Gate(), f"before\n{text}\nafter"
-    for _ in range(3):
-        assert "hunter2" not in gate(text).lower() and "before" in gate(text)
-        assert gate(gate(text)) == gate(text)
-        text = json.dumps({"command": text})
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "token = get_token(user)",
-        "const token = await fetch(url);",
-        "def login(password: str, token: Optional[str] = None):",
-        "connect(password=password, api_key=self.api_key)",
-        'api_key = os.environ["API_KEY"]',
-        "if token == other: max_tokens = 4096",
-        "password: ${DB_PASSWORD}",
-        "export TOKEN=$GITHUB_TOKEN",
-        "the task-runner-configuration of a disk-usage-monitor",
-        "https://example.test:8080/a@b",
-        "docker run -u 1000:1000 shop",
-        'input("Password: ") + greet("you")',
-    ],
-)
-def test_ordinary_code_stays_readable(code):
-    assert Gate()(code) == code
-
-
-def test_a_secret_across_the_cut_is_redacted_first():
-    assert "sk-" not in Gate()("x " * 2043 + f"sk-{VALUE}")
-
-
-@given(st.text(alphabet="é🙂a \"'\\=:", max_size=30), st.integers(1, 5000))
-def test_the_cut_splits_no_character(text, times):
-    assert Gate()(text * times) == (text * times)[:4096]
-
-
 def test_the_manual_lists_every_exported_field():
     manual = (ROOT / "docs/privacy.md").read_text()
     exported = {key for agent in AGENTS for kind in KINDS for key in attributes_of(agent, kind)}
     assert {key for key in exported if f"`{key}`" not in manual} == set()
 
 
-def test_a_session_is_excluded_by_any_folder_it_was_in(machine, backend):
-    Session(cwd="/work/secret").prompt().write(machine.sessions)
-    Session(cwd="/work/open").prompt().prompt().write(machine.sessions, "imported.jsonl")
-    Session(5, START + 5, "/work/secret").prompt(7).fork(6).prompt(30).write(machine.sessions)
-    [fork] = machine.sessions.glob("*6.jsonl")
-    fork.write_text(fork.read_text().replace("/work/secret", "/work/open"))
-    machine.configure('exclude = ["/work/secret"]')
-    machine.upload()
-    assert backend.tokens == 60
+def strings_in(value, path=()):
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from strings_in(item, (*path, key))
+    elif isinstance(value, str):
+        yield path
+
+
+FREE_TEXTS = [
+    "MARK_free text",
+    "/home/MARK_path/with space",
+    'bash command="MARK_command"</arg>',
+    "MARK_line\nbreak",
+    "MARK_long" + "x" * 2000,
+    "sk-MARK_key0123456789",
+    "C:\\MARK_path\\a b",
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_marker_in_any_text_field_stays_home_unless_it_is_a_name(machine, seed):
+    """Ids and names too. Only what says how a line is to be read is left alone."""
+    rng = random.Random(seed)
+    for file in sorted(SCENARIOS.glob("*/*/sessions/**/*.jsonl")):
+        lines = [json.loads(line) for line in file.read_bytes().split(b"\n") if line.endswith(b"}")]
+        changed = {}
+        for *way, key in strings_in(lines):
+            holder = reduce(getitem, way, lines)
+            if key not in ("type", "role", "timestamp") and (seed or rng.random() < 0.5):
+                same = changed.setdefault(holder[key], f"{rng.choice(FREE_TEXTS)}{len(changed)}")
+                holder[key] = same
+        copy = machine.sessions / file.relative_to(SCENARIOS)
+        copy = copy.with_name(f"MARK_file {copy.name}") if seed == 2 else copy
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text("\n".join(map(json.dumps, lines)))
+    left = what_left(machine)
+    machine.run("export", "--settle", "0", "--format", "otlp-json", "-o", "out.jsonl")
+    assert markers(left + (machine.home / "out.jsonl").read_bytes()) == set()
+    assert machine.backend.tokens == machine.total()["total_tokens"] > 0
+
+
+MODELS = {
+    "/home/dev/my models/small.gguf": "small.gguf",
+    "C:\\Users\\dev\\small.gguf": "small.gguf",
+    "~/models/llama-8b/": "llama-8b",
+    "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a1b2c3": "a1b2c3",
+    "projects/contoso/locations/us/endpoints/42": "42",
+    "accounts/fireworks/models/qwen3": "accounts/fireworks/models/qwen3",
+    "@cf/meta/llama-3.1:free": "@cf/meta/llama-3.1:free",
+    "claude-sonnet-4-5@20250929[1m]": "claude-sonnet-4-5@20250929[1m]",
+    "contoso-tuned": "[REDACTED]-tuned",
+    "say this to the model": "invalid_model_name",
+}
+
+
+def test_models_leave_by_their_names_alone_and_stay_whole_in_reports(machine, backend):
+    session = Session()
+    for model in MODELS:
+        session.user().reply(model=model)
+    session.write(machine.sessions)
+    machine.configure('redact = ["contoso"]')
+    machine.run("export", "--settle", "0", "-o", "out.zip")
+    machine.upload("out.zip")
+    sent = (span["attributes"].get("gen_ai.request.model") for span in backend.spans)
+    assert list(filter(None, sent)) == list(MODELS.values())
+    assert {row["model"] for row in machine.json("report", "--by", "model")["rows"]} == set(MODELS)
+    assert machine.upload()["sent"] == 0
+
+
+def test_a_command_in_a_tools_name_is_not_even_stored(machine, backend):
+    Session().user().reply(1, ["bash MARK_command", "mcp__shop.read"]).write(machine.sessions)
+    assert markers(what_left(machine) + everything_in(machine.data)) == set()
+    names = {span["name"] for span in backend.spans}
+    assert {"execute_tool invalid_tool_name", "execute_tool mcp__shop.read"} < names
+
+
+def test_a_review_lists_every_name(machine):
+    parent = Session(agent="omp").prompt()
+    folder = parent.write(machine.sessions).with_suffix("")
+    names = [f"Helper{number:03}" for number in range(200)] + ["ContosoTakeoverMemo"]
+    for number, name in enumerate(names, 2):
+        Session(number, START + number, agent="omp").prompt(number).write(folder, f"{name}.jsonl")
+    Session(999, START - 5, id="nightly-audit").prompt().write(machine.sessions)
+    machine.run("export", "--settle", "0", "-o", "out.zip")
+    for command in (["upload", "--fields", "--settle", "0"], ["inspect", "out.zip"]):
+        values = {field["key"]: field["values"] for field in machine.json(*command)["fields"]}
+        assert values["omp.agent.id"] == sorted([*names, "Main"])
+        assert (values["session.id"], values["gen_ai.tool.call.id"]) == (["nightly-audit"], None)
+        text = machine.run(*command).stdout
+        assert "ContosoTakeoverMemo" in text and " 202 " in text and "more: see" in text

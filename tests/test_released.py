@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.backend import total
 from tests.support.machine import ROOT
+from tests.support.markers import everything_in
 
 RELEASED = ROOT / "tests/released"
 each_format = pytest.mark.parametrize("plain", ["format-1/plain", "format-2/plain"])
@@ -62,10 +63,26 @@ def test_a_store_that_lost_its_catalog_gives_the_same_totals(machine, plain):
 
 
 @each_format
-def test_stored_content_is_still_there(machine, backend, plain):
-    restore(machine, plain)
+def test_stored_content_leaves_only_while_its_file_is_there(machine, backend, plain):
+    released = restore(machine, plain)
     machine.upload("--with-content")
-    assert "a deleted question" in {span["attributes"].get("input.value") for span in backend.spans}
+    assert any("input.value" in span["attributes"] for span in backend.spans)
+    sent = b"".join(post["body"] for post in backend.posts)
+    assert b"a deleted question" not in sent + everything_in(machine.data)
+    assert backend.tokens == released["total_tokens"]
+
+
+@pytest.mark.parametrize("source", [(), ("bundle.zip",)])
+def test_the_names_in_an_old_store_or_bundle_pass_the_gate(machine, backend, source):
+    released = restore(machine, "format-1/leaky")
+    shutil.rmtree(machine.home / ".pi")
+    machine.upload(*source)
+    assert backend.tokens == released["total_tokens"]
+    assert b"PRIVATE" not in b"".join(post["body"] for post in backend.posts)
+    assert "nightly" in {span["attributes"]["session.id"] for span in backend.spans}
+    assert "PRIVATE" not in machine.run("report", *source, "--by", "tool").stdout
+    machine.run("forget", "--content", "--yes")
+    assert b"PRIVATE-command" not in everything_in(machine.data / "store/usual")
 
 
 @each_format

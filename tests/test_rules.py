@@ -26,7 +26,7 @@ def digest(rows):
 
 def digests(paths, config):
     """Of the events, and of the spans and their sums. Ids of copies and families hold paths."""
-    with start(paths, {"config": config, "with_content": True}) as job:
+    with start(paths, {"config": config, "with_content": True}, "send") as job:
         batches = job.store.batches(job.families(), job.policy, whole_spans=True)
         events = [row for batch in batches for row in batch.events().drop("copy").to_dicts()]
         spans = []

@@ -13,6 +13,7 @@ COMMANDS = {
     "show": "Draw one session as a tree",
     "export": "Write a bundle to carry across an air gap",
     "inspect": "Check a bundle and list what it holds",
+    "forget": "Erase content, or whole sessions, from what replay keeps",
     "verify": "Ask the backend what it has stored",
     "install": "Install the recorder extension",
     "uninstall": "Remove the recorder extension",

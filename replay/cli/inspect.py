@@ -6,9 +6,10 @@ from replay.cli import arguments, console
 from replay.errors import Unreadable, UsageError
 from replay.otlp.fields import Field, fields_of
 from replay.render.text import Column, name, pairs, table, whole
+from replay.rollup.fields import Row
 from replay.sources.discovery import is_url
 
-MAX_EXAMPLE = 120
+MAX_LINE, MAX_LINES = 120, 8
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,13 +50,32 @@ def run(args: Namespace) -> int:
 
 
 def fields_table(fields: Sequence[Field]) -> str:
+    """Only the values are cut to fit: the attributes' names are all shown."""
     columns = [
         Column("Attribute", "key"),
-        Column("Spans", "spans", whole),
-        Column("Example", "example"),
+        Column("Spans", "spans", str),
+        Column("Distinct", "distinct", str),
+        Column("Values, or an example", "shown"),
     ]
-    # Only the examples are cut to fit: the names are what is being checked.
-    taken = max((len(field.key) for field in fields), default=0) + 12
-    room = max(20, (console.width() or taken + MAX_EXAMPLE) - taken)
-    rows = [field._asdict() | {"example": str(field.example)[:room]} for field in fields]
+    taken = max((len(field.key) for field in fields), default=0) + 22
+    room = max(20, (console.width() or taken + MAX_LINE) - taken)
+    rows: list[Row] = []
+    for field in fields:
+        lines = _as_many_as_fit(field.values or [str(field.example)], room)
+        distinct = whole(len(field.values)) if field.values else " "
+        rows.append({"key": field.key, "spans": whole(field.spans), "distinct": distinct})
+        rows += [{"key": " ", "spans": " ", "distinct": " "} for _ in lines[1:]]
+        for row, line in zip(rows[-len(lines) :], lines, strict=True):
+            row["shown"] = line
     return table(columns, rows, None, None)
+
+
+def _as_many_as_fit(values: list[str], room: int) -> list[str]:
+    lines = [""]
+    for shown, value in enumerate(values):
+        if lines[-1] and len(lines[-1]) + len(value) + 2 > room:
+            if len(lines) == MAX_LINES:
+                return [*lines, f"and {len(values) - shown:,} more: see --format json"]
+            lines.append("")
+        lines[-1] += ", " * bool(lines[-1]) + value[:room]
+    return lines

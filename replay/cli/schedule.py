@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from replay.cli import arguments, console
 from replay.config import Config
 from replay.deliver import backends
+from replay.runtime import leftovers
 from replay.schedule import pinned, schedulers
 
 
@@ -20,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     config = Config()
+    leftovers.sweep_home(config.home)
     # Printing must not change what an installed job runs with.
     installed, printed = config.home / "nightly.json", config.home / "nightly-printed.json"
     if args.remove:

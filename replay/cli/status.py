@@ -39,6 +39,7 @@ def run(args: Namespace) -> int:
         lines += [("Recorder", "not installed (optional: replay install)")]
     lines += [
         ("Recordings", f"{recorder['recordings']:,} sealed, {recorder['open_journals']:,} open"),
+        ("Content", _content(found["content"])),
         ("Destination", found["destination"] + ", not read back" * (not found["read_back"])),
         (
             "Pending",
@@ -53,3 +54,10 @@ def run(args: Namespace) -> int:
     for problem in found["problems"]:
         print(f"\nProblem: {name(problem['problem'])}\n    Fix: {name(problem['fix'])}")
     return 0
+
+
+def _content(held: dict[str, int] | None) -> str:
+    if not held or not held["sessions"]:
+        return "none held" if held else "not known"
+    where = f"{plural(held['sessions'], 'session')} and {plural(held['recordings'], 'recording')}"
+    return f"{where}, in {held['bytes'] / 1e6:,.1f} MB of files (replay forget --content)"

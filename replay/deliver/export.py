@@ -1,6 +1,5 @@
 """Writes what an upload would send into one file."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from replay.model import spans as table
 from replay.otlp.attributes import without_untold_text
 from replay.otlp.encoder import Encoder, first_request
 from replay.output import open_output
+from replay.runtime import leftovers
 from replay.sources.discovery import is_url
 from replay.store.store import Intake
 
@@ -34,8 +34,8 @@ class Export(NamedTuple):
 
 
 def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
-    with tempfile.TemporaryDirectory(prefix="export-", dir=job.store.folder) as scratch:
-        sorter, held_back, excluded = _Sorter(Path(scratch)), 0, 0
+    with leftovers.scratch_folder(job.store.folder) as scratch:
+        sorter, held_back, excluded = _Sorter(scratch), 0, 0
         stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
             final = with_live_extension(batch.spans, stays).filter("final").select(*COLUMNS)
@@ -43,7 +43,8 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
                 sorter.add(without_untold_text(spans))
             held_back += batch.spans.height - final.height
             excluded += sum(batch.excluded.values())
-        local = Path(scratch, "export") if is_url(target) else Path(target)
+        local = scratch / "export" if is_url(target) else Path(target)
+        (scratch / leftovers.OUTPUT_NOTE).write_bytes(bytes(local.resolve().parent))
         with open_output(local) as file:
             if as_otlp_json:
                 manifest = bundle.new_manifest()

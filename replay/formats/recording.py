@@ -40,6 +40,7 @@ class Payload(Shape):
     # The first event, `recording`, has these.
     format: Count | None = None
     agent: str | None = None
+    content: bool | None = None
     header: Entry | None = None
     session_file: str | None = None
     mode: str | None = None

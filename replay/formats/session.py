@@ -150,6 +150,7 @@ class Entry(Shape):
     cwd: str | None = None
     parent_session: str | None = None
     branched_from: str | None = None
+    previous_session_files: tuple[str, ...] = ()
     provider: str | None = None
     model: str | None = None
     model_id: str | None = None

@@ -34,6 +34,8 @@ SESSION: Columns = {
     # The key that a tool's result names its file by.
     "file": TEXT,
     **typed(TEXT, "parent_place parent_session_id"),
+    # Folders that it or its parent has worked in, as far as paths tell, with NUL between.
+    "other_folders": TEXT,
     # The header names the parent, so entries may have been inherited from it.
     "forked": FLAG,
     "subagent": FLAG,

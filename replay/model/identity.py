@@ -4,6 +4,8 @@ import hashlib
 import re
 
 UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+#: An id that no person chose.
+OPAQUE_ID = rf"^(?:{UUID.pattern}|[0-9a-f]{{16,32}})$"
 #: A usage entry may repeat a session that it does not name, if that ran this shortly before it.
 JUST_BEFORE_MS = 15 * 60_000
 

@@ -58,8 +58,9 @@ IDENTITY_SCHEMA = pl.Schema(
         "known_tokens": WHOLE,
     }
 )
-#: Columns that rebuilding adds, and that never leave the machine. `folders` has the working
-#: directory of every copy, with NUL between: empty if none is known, and null from a bundle.
+#: Columns that rebuilding adds, and that never leave the machine. `folders` has every working
+#: directory of the session and its ancestors, with NUL between. An empty one is its own, and not
+#: known. It is null from a bundle.
 LOCAL_SCHEMA = pl.Schema({"family": WHOLE, "cwd": TEXT, "folders": TEXT, "final": FLAG})
 FULL_SCHEMA = pl.Schema(SCHEMA | IDENTITY_SCHEMA | LOCAL_SCHEMA)
 
@@ -110,7 +111,7 @@ def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFr
         start = end
 
 
-def gated(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
+def with_content_through(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
     """All content put through the gate, or dropped if there is none."""
     if gate is None:
         return spans.with_columns(pl.lit(None, TEXT).alias(name) for name in CONTENT_COLUMNS)

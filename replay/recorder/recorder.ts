@@ -54,6 +54,7 @@ const OWN_EVENTS: Record<string, string[]> = {
 };
 
 export default function record(api: Api): Promise<void> | void {
+  if (/^(0|false|no|off)$/i.test(process.env.REPLAY_RECORD?.trim() ?? "")) return;
   // omp also loads what was installed for Pi, when one folder serves both.
   const agent = "pi" in api && "logger" in api ? "omp" : SETTINGS.agent;
   const capture = /^(1|true|yes|on)$/i.test(process.env.FI_CAPTURE_CONTENT?.trim() ?? "");
@@ -158,11 +159,12 @@ class Summarizer {
 
   session(id: string, ctx: Loose): Loose {
     const manager = ctx.sessionManager;
+    const header = manager.getHeader?.();
     return {
       format: FORMAT,
       agent: this.agent,
       content: this.capture,
-      header: { id, cwd: ctx.cwd, ...pick(manager.getHeader?.(), "timestamp cwd parentSession") },
+      header: { id, cwd: ctx.cwd, ...pick(header, "timestamp cwd parentSession"), previousSessionFiles: header?.previousSessionFiles },
       sessionFile: manager.getSessionFile?.(),
       mode: ctx.mode,
       identity: pick(ctx.agent, "kind id name depth parentId"),
@@ -181,7 +183,7 @@ class Summarizer {
         return { ...data, call: this.call({ id: event.toolCallId, name: event.toolName, arguments: event.args }) };
       case "tool_execution_end": {
         const result = { ...pick(event, "isError durationMs"), content: event.result?.content };
-        return { ...data, call: { id: event.toolCallId, name: event.toolName }, message: this.message(result) };
+        return { ...data, call: { id: event.toolCallId, name: toolName(event.toolName) }, message: this.message(result) };
       }
       case "session_compact":
       case "session_tree": {
@@ -217,7 +219,8 @@ class Summarizer {
     const calls = blocks.filter((block) => block?.type === "toolCall").map((block) => this.call(block));
     const failed = message.stopReason === "error";
     return {
-      ...pick(message, "role timestamp steering toolCallId toolName isError api provider model stopReason"),
+      ...pick(message, "role timestamp steering toolCallId isError api provider model stopReason"),
+      toolName: toolName(message.toolName),
       ...pick(message, "responseId responseModel thinkingLevel durationMs duration completedAt ttft errorStatus"),
       stopDetails: names(message.stopDetails, "type"),
       usage: usage(message.usage),
@@ -234,7 +237,8 @@ class Summarizer {
     const json = JSON.stringify(intent ? { ...block.arguments, [intent]: undefined } : block.arguments) ?? "";
     return {
       type: "toolCall",
-      ...pick(block, "id name"),
+      ...pick(block, "id"),
+      name: toolName(block.name),
       argumentsBytes: Buffer.byteLength(json),
       text: this.content(json),
       intent: this.content(block.intent),
@@ -258,6 +262,11 @@ function pick(source: Loose | null | undefined, fields: string): Loose | undefin
 function names(source: Loose | null | undefined, fields: string): Loose | undefined {
   const found = Object.entries(pick(source, fields) ?? {});
   return source ? Object.fromEntries(found.filter(([, value]) => typeof value === "string" && NAME.test(value))) : undefined;
+}
+
+/** A gateway may return a whole command line as the name. */
+function toolName(name: unknown): string | undefined {
+  return typeof name !== "string" ? undefined : !name || NAME.test(name) ? name : "invalid_tool_name";
 }
 
 function usage(source: Loose | undefined): Loose | undefined {

@@ -1,19 +1,25 @@
 """Turns a journal into a Parquet file of raw events. The recorder runs this module at exit."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Container, Generator
+from contextlib import closing, suppress
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 
 from replay.config import Config
 from replay.errors import ReplayError, cause
+from replay.privacy.exclusion import Exclusion, Worktrees
+from replay.privacy.forgotten import Forgotten
 from replay.runtime import disk
 from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
+
+if TYPE_CHECKING:
+    from replay.formats.recording import RawEvent
 
 #: An agent still reports events for a moment after its shutdown event.
 GRACE_SECONDS = 3
@@ -62,30 +68,102 @@ def seal(config: Config, journal: Path) -> list[int]:
                 with sealed.open("rb") as file:
                     events |= {event.seq: event for event in raw_events.sealed_events(file)}
             if events:
-                with disk.replacing(sealed) as file:
-                    ordered = [events[seq] for seq in sorted(events)]
-                    raw_events.write_sealed(file, ordered, _redactor(config))
-                disk.sync_folder(sealed.parent)
+                _write(config, sealed, [events[seq] for seq in sorted(events)])
             if journal.stat().st_size == size:
                 journal.unlink()
     return sorted(set(torn))
 
 
-def _redactor(config: Config) -> Callable[[Any], Any]:
-    from replay.privacy import Gate
+def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool = True) -> None:
+    """Nothing of a forgotten session, and no content of an excluded one."""
+    from replay.formats.recording import write_sealed
+    from replay.privacy.gate import Gate
 
-    gate = Gate(config.redact, config.keys)
+    forgotten, header = Forgotten.load(config.home), _header(events[0])
+    if header and forgotten.covers(header):
+        sealed.unlink(missing_ok=True)
+        return
+    if header:
+        Worktrees(config).learn(filter(None, [header["cwd"]]))
+        folders = "\0".join(filter(None, [header["cwd"], header["other_folders"]]))
+        keep = keep and not Exclusion(config).holds_back(folders)
+    dropped = set() if keep else {*_CONTENT_KEYS}
+    if header and forgotten.is_parent_of(header):
+        dropped.add("parentSession")
+    with disk.replacing(sealed) as file:
+        write_sealed(file, events, partial(_redacted, Gate(config.redact, config.keys), dropped))
+    disk.sync_folder(sealed.parent)
 
-    def redacted(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict):
-            return {name: redacted(item, name) for name, item in value.items()}
-        if isinstance(value, list):
-            return [redacted(item) for item in value]
-        if isinstance(value, str):  # the recorder's cut can leave half a character
-            return gate(value) if key in _CONTENT_KEYS else value.encode(errors="replace").decode()
+
+def _redacted(gate: Callable[[str], str], dropped: set[str], value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        kept = (name for name in value if name not in dropped)
+        return {name: _redacted(gate, dropped, value[name], name) for name in kept}
+    if isinstance(value, list):
+        return [_redacted(gate, dropped, item) for item in value]
+    if key == "content" and value is True:
+        return "text" not in dropped
+    if not isinstance(value, str):
         return value
+    if key in ("name", "toolName") and len(value.split()) > 1:  # earlier recorders kept any
+        return "invalid_tool_name"
+    # The recorder's cut can leave half a character.
+    return gate(value) if key in _CONTENT_KEYS else value.encode(errors="replace").decode()
 
-    return redacted
+
+def _header(first: "RawEvent") -> dict[str, Any] | None:
+    from replay.formats.recording import PAYLOAD
+    from replay.sources.headers import header_row
+
+    if not ((data := PAYLOAD.one(first.data)) and data.header):
+        return None
+    return header_row(data.header, data.session_file) | {"has_content": bool(data.content)}
+
+
+class Recording(NamedTuple):
+    file: Path
+    header: dict[str, Any]
+
+    @property
+    def trace_id(self) -> str:
+        return str(self.header["trace_id"])
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.header["has_content"])
+
+
+def recordings(config: Config) -> list[Recording]:
+    """Sealed or not. One that cannot be read is named by every run that reads the store."""
+    found = []
+    for file in (*config.recordings.glob("*.parquet"), *open_journals(config)):
+        with suppress(OSError, ReplayError), closing(_events_in(file)) as events:
+            if (first := next(events, None)) and (header := _header(first)):
+                found.append(Recording(file, header))
+    return found
+
+
+def erase(config: Config, content_of: Container[str] | None) -> int:
+    """Of forgotten sessions, and the content of these or of all. Returns how many are open."""
+    forgotten, still_open = Forgotten.load(config.home), 0
+    for recording in recordings(config):
+        is_meant = content_of is None or recording.trace_id in content_of
+        is_kin = forgotten.covers(recording.header) or forgotten.is_parent_of(recording.header)
+        if recording.file.suffix == JOURNAL_SUFFIX:
+            still_open += is_kin or (is_meant and recording.has_content)
+        elif is_kin or is_meant:
+            with disk.locked(config.recordings / ".seal.lock", LOCK_SECONDS, "the recordings"):
+                _write(config, recording.file, list(_events_in(recording.file)), not is_meant)
+    return still_open
+
+
+def _events_in(path: Path) -> Generator["RawEvent", None, None]:
+    from replay.formats.recording import journal_events, sealed_events
+
+    with path.open("rb") as file:
+        yield from (
+            journal_events(file, []) if path.suffix == JOURNAL_SUFFIX else sealed_events(file)
+        )
 
 
 if __name__ == "__main__":

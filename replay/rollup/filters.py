@@ -22,17 +22,13 @@ def resolve_filters(job: Job, typed: Mapping[str, str | Sequence[str]]) -> Filte
         with cached_facts(job, by_tool=key == "tool") as db:
             values = db.execute(f"SELECT DISTINCT {key} FROM facts WHERE {key} NOT NULL").fetchall()
         wanted = [names] if isinstance(names, str) else names
-        if key == "project":
-            wanted = [_as_folder(job.config, name) for name in wanted]
-        exact[key] = [value for (value,) in values if any(_matches(key, value, n) for n in wanted)]
+        exact[key] = [v for (v,) in values if any(matches(job.config, key, v, n) for n in wanted)]
     return exact
 
 
-def _as_folder(config: Config, name: str) -> str:
-    return os.path.abspath(config.expanded(name)) if name.startswith((".", "~")) else name
-
-
-def _matches(key: str, value: str, name: str) -> bool:
+def matches(config: Config, key: str, value: str, name: str) -> bool:
+    if key == "project" and name.startswith((".", "~")):
+        name = os.path.abspath(config.expanded(name))
     if key == "session":
         return value.startswith(name)
     folder = value.replace("\\", "/").rpartition("/")[2] if key == "project" else value

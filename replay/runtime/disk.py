@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from replay.errors import TryLater
+from replay.runtime.leftovers import scratch_name
 
 
 def private_folder(folder: Path) -> Path:
@@ -21,7 +22,7 @@ def private_folder(folder: Path) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is safely on disk."""
-    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    draft = path.with_name(scratch_name())
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file

@@ -1,23 +1,46 @@
-"""Whose content a run may keep and send."""
+"""What a run may keep of the files that it reads."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from replay.config import Config
+from replay.model.versions import REDACTION_RULES
+from replay.privacy.forgotten import Forgotten
+
+if TYPE_CHECKING:
+    from replay.privacy.gate import Gate
+
+#: Lets content through the privacy gate. Without one, no content is kept.
+Keep = Callable[[str], str] | None
 
 
 class ContentPolicy:
-    def __init__(self, config: Config, with_content: bool) -> None:
+    """`with_content` is None for a run by which nothing leaves, and which so keeps none."""
+
+    def __init__(self, config: Config, with_content: bool | None) -> None:
         # The variable alone never opens session files: left in a shell, it would ship old history.
         recordings = ("recording",) if config.flag("FI_CAPTURE_CONTENT") else ()
-        self.forms = ("session", "recording", "bundle") if with_content else recordings
-        #: Changes with the user's patterns, and then sources are read again.
-        self.signature = hashlib.sha256(repr(config.redact).encode()).hexdigest()[:16]
-        self.gate: Callable[[str], str] | None = None
-        if self.forms:
-            from replay.privacy import Gate
-
-            self.gate = Gate(config.redact, config.keys)
+        forms = ("session", "recording", "bundle") if with_content else recordings
+        self.forms = () if with_content is None else forms
+        rules = REDACTION_RULES, config.redact, config.exclude
+        #: Content that was kept under another is dropped, and its source read again.
+        self.signature = hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
+        self.forgotten = Forgotten.load(config.home)
+        #: Whether each session is excluded, by its trace id. None if nothing can be.
+        self.excluded: Mapping[str, bool] | None = None
+        self.gate = _gate(config) if self.forms else None
 
     def allows(self, form: str | None) -> bool:
         return form in self.forms
+
+    def keep(self, form: str, trace_id: str) -> Keep:
+        """A session that has turned up since `excluded` was worked out waits for the next run."""
+        is_cleared = self.excluded is None or self.excluded.get(trace_id) is False
+        return self.gate if self.allows(form) and is_cleared else None
+
+
+def _gate(config: Config) -> "Gate":
+    from replay.privacy.gate import Gate
+
+    return Gate(config.redact, config.keys)

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from replay.errors import Unreadable, cause
 from replay.formats import recording
-from replay.sources.content import ContentPolicy
+from replay.sources.content import ContentPolicy, Keep
 from replay.sources.discovery import (
     JOURNAL_SUFFIX,
     SESSION_HEADER,
@@ -18,7 +18,7 @@ from replay.sources.discovery import (
     storable,
 )
 from replay.sources.inflating import Inflating
-from replay.sources.puller import Keep, Puller
+from replay.sources.puller import Puller
 from replay.sources.recording import read_recording
 from replay.sources.session_file import read_session_file
 
@@ -42,9 +42,8 @@ class SourceFile:
         self.torn: list[int] = []
         self.problem: str | None = None
 
-    @property
-    def keep(self) -> Keep:
-        return self._policy.gate if self._policy.allows(self.form) else None
+    def keep(self, trace_id: str) -> Keep:
+        return self._policy.keep(self.form, trace_id)
 
     def read(self, read_bundle: Callable[["SourceFile", IO[bytes]], None]) -> None:
         try:

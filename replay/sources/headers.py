@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from replay.formats.session import Entry, milliseconds
 from replay.model.identity import UUID, session_key, trace_id
+from replay.privacy.exclusion import dashed_folders
 
 _STAMPED = re.compile(r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d-\d{3}Z)_(?P<id>.+)")
 _EXTENSION = re.compile(r"\.jsonl(\.gz)?$", re.IGNORECASE)
@@ -94,4 +95,7 @@ def header_row(header: Entry, path: str | None) -> dict[str, Any]:
         parent, row["forked"] = place_of(named), True
     if parent and parent.key(cwd) != key:
         row |= {"parent_place": parent.key(cwd), "parent_session_id": parent.session_id}
-    return row
+    elsewhere = dashed_folders(path, is_here=True) if path and place.below else []
+    for file in (*header.previous_session_files, named or ""):
+        elsewhere += dashed_folders(file)
+    return row | {"other_folders": "\0".join(elsewhere) or None}

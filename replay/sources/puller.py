@@ -24,12 +24,13 @@ from replay.formats.session import (
 from replay.model.entries import SCHEMAS, Entries
 from replay.model.error_kinds import MAX_ERROR_TEXT
 from replay.sources.charges import Charge, charge_of_entry, charges_of_result
+from replay.sources.content import Keep
 from replay.sources.details import PLAIN_TOOLS, Details, Name
 from replay.sources.headers import agent_id_in
 from replay.sources.table import Table
 
-#: Lets content through the privacy gate. Without one, no content is kept.
-Keep = Callable[[str], str] | None
+#: Takes a session's trace id.
+KeepFor = Callable[[str], Keep]
 
 _NO_USAGE = Usage(cost=Cost())
 _MARKER, _TASK = Parser(Marker), Parser(TaskDetails)
@@ -48,8 +49,8 @@ class Puller:
     def next_line(self) -> int:
         return self.tables["lines"].height
 
-    def begin_copy(self, header: dict[str, Any], keep: Keep) -> None:
-        self.keep, copy = keep, len(self.headers)
+    def begin_copy(self, header: dict[str, Any], keep: KeepFor) -> None:
+        self.keep, copy = keep(header["trace_id"]), len(self.headers)
         header |= {"copy": copy, "workdir": self._content(header["cwd"])}
         self.headers.append(header)
         self.tables["lines"].add_row(copy=copy, type="session", seconds=header["stamp"] / 1000)

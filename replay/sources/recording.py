@@ -7,14 +7,14 @@ from replay.agents import AGENTS, PI
 from replay.formats.recording import FORMAT, PAYLOAD, Payload, RawEvent, check_format
 from replay.formats.session import Entry, milliseconds
 from replay.sources.headers import header_row
-from replay.sources.puller import Keep, Puller
+from replay.sources.puller import KeepFor, Puller
 
 EVENTS_AT_A_TIME = 2000
 _STARTS = ("session_start", "session_switch", "session_branch")
 Seen = tuple[RawEvent, Payload]
 
 
-def read_recording(events: Iterable[RawEvent], keep: Keep, puller: Puller) -> None:
+def read_recording(events: Iterable[RawEvent], keep: KeepFor, puller: Puller) -> None:
     seen = ((event, PAYLOAD.one(event.data) or Payload()) for event in events)
     for first, data in seen:
         if first.type == "recording" and data.header:
@@ -24,7 +24,7 @@ def read_recording(events: Iterable[RawEvent], keep: Keep, puller: Puller) -> No
                 _pull(some, puller)
 
 
-def _begin(first: RawEvent, data: Payload, header: Entry, keep: Keep, puller: Puller) -> None:
+def _begin(first: RawEvent, data: Payload, header: Entry, keep: KeepFor, puller: Puller) -> None:
     check_format(data.format or FORMAT)
     row = header_row(header, data.session_file)
     row |= {"recorded": True, "mode": data.mode, "version": data.version}

@@ -10,14 +10,14 @@ from replay.formats.jsonl import Parser
 from replay.formats.session import Entry
 from replay.model.identity import UUID
 from replay.sources.headers import header_row, place_of, time_in_name
-from replay.sources.puller import Keep, Puller
+from replay.sources.puller import KeepFor, Puller
 
 NEWEST_FORMAT = 3
 _ENTRIES = Parser(Entry)
 
 
 def read_session_file(
-    file: IO[bytes], path: str, keep: Keep, puller: Puller, torn: list[int]
+    file: IO[bytes], path: str, keep: KeepFor, puller: Puller, torn: list[int]
 ) -> None:
     """Pulls as it goes, so that a file that breaks off keeps its readable part."""
     agent, begun = None, False

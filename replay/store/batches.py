@@ -8,6 +8,7 @@ import polars as pl
 
 from replay.model import events, spans
 from replay.model.columns import FLAG, WHOLE, Columns, filled_out, typed
+from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.store.catalog import Catalog, Member
 from replay.store.packing import unpack
@@ -47,6 +48,8 @@ class Batch(NamedTuple):
         rows = unpack(parts)
         shown = pl.col("copy").is_in(self.copies.filter("shows")["copy"].implode())
         rows = rows.with_columns(pl.when(shown).then(name) for name in content if name in rows)
+        if "tool" in rows and (self.copies["rules"] < 3).any():
+            rows = rows.with_columns(safe_tool)
         return filled_out(rows, columns)
 
 

@@ -38,6 +38,11 @@ _MIGRATIONS = (
     CREATE TABLE state (linked_by INTEGER);  -- the SPAN_RULES of the families, while they hold
     INSERT INTO state VALUES (NULL);
     """,
+    """
+    ALTER TABLE parts ADD COLUMN is_soiled DEFAULT 1;  -- it may have content that is out of use
+    ALTER TABLE state ADD COLUMN forgotten;  -- the signature of the sessions that it is rid of
+    UPDATE state SET linked_by = NULL;
+    """,
 )
 _AMONG = "IN (SELECT value FROM json_each(?))"
 
@@ -103,11 +108,12 @@ class Catalog:
         [(busy, logged, written)] = self._all("PRAGMA wal_checkpoint")
         return bool(not busy and logged == written)
 
-    def empty_log(self) -> None:
+    def empty_log(self) -> bool:
         """Unless another run is reading. A kill then leaves none behind."""
         self._all("PRAGMA busy_timeout = 0")
-        self._all("PRAGMA wal_checkpoint(TRUNCATE)")
+        [(busy, _, _)] = self._all("PRAGMA wal_checkpoint(TRUNCATE)")
         self._all(f"PRAGMA busy_timeout = {WAIT_SECONDS * 1000}")
+        return not busy
 
     def is_sound(self) -> bool:
         return self._all("PRAGMA integrity_check(1)") == [("ok",)]
@@ -142,7 +148,8 @@ class Catalog:
         self._db.executemany(f"REPLACE INTO files VALUES (?, ?, ?, ?, ?, {EVENT_RULES})", rows)
 
     def forget_files(self, paths: Iterable[str]) -> None:
-        self._all(f"DELETE FROM files WHERE path {_AMONG}", _listed(paths))
+        if self._db.execute(f"DELETE FROM files WHERE path {_AMONG}", [_listed(paths)]).rowcount:
+            self._unlink_families()  # which stands for upkeep that is still to do
 
     def torn_lines(self) -> dict[str, list[int]]:
         rows = self._all("SELECT path, torn FROM files WHERE torn NOT NULL")
@@ -163,7 +170,9 @@ class Catalog:
         return {name for (name,) in self._all("SELECT name FROM parts")}
 
     def add_part(self, name: str, stamp: str | None, copies: list[Copy]) -> None:
-        self._all("REPLACE INTO parts VALUES (?, ?, ?)", name, stamp, sum(c.rows for c in copies))
+        rows = sum(copy.rows for copy in copies)
+        self._all("REPLACE INTO parts VALUES (?, ?, ?, 0)", name, stamp, rows)
+        self._soil(f"id {_AMONG}", _listed(copy.id for copy in copies))
         self._db.executemany(
             f"INSERT INTO copies (part, {_COPY}) VALUES (?{', ?' * len(Copy._fields)})"
             " ON CONFLICT DO UPDATE SET part = excluded.part",
@@ -174,6 +183,19 @@ class Catalog:
     def restamp_part(self, name: str, stamp: str | None) -> None:
         """With no stamp, it is checked before it is used again."""
         self._all("UPDATE parts SET stamp = ? WHERE name = ?", stamp, name)
+
+    def soiled_parts(self) -> list[str]:
+        select = "SELECT name FROM parts WHERE is_soiled AND name IN (SELECT part FROM copies)"
+        return [name for (name,) in self._all(select)]
+
+    def mark_clean(self, name: str) -> None:
+        self._all("UPDATE parts SET is_soiled = 0 WHERE name = ?", name)
+
+    def parts_in_use(self) -> list[str]:
+        return [name for (name,) in self._all("SELECT DISTINCT part FROM copies")]
+
+    def has_retired_parts(self) -> bool:
+        return bool(self._all("SELECT 1 FROM parts WHERE rows IS NULL LIMIT 1"))
 
     def retire_unused_parts(self) -> list[str]:
         self._all("UPDATE parts SET rows = NULL WHERE name NOT IN (SELECT part FROM copies)")
@@ -216,12 +238,61 @@ class Catalog:
     def drop_copies_from(self, paths: Iterable[str]) -> None:
         self._drop(f"path {_AMONG}", _listed(paths))
 
+    def _soil(self, condition: str, value: str) -> None:
+        holders = f"SELECT part FROM copies WHERE {condition} AND has_content"
+        self._all(f"UPDATE parts SET is_soiled = 1 WHERE name IN ({holders})", value)
+
     def _drop(self, condition: str, value: str) -> None:
+        self._soil(condition, value)
         if self._db.execute(f"DELETE FROM copies WHERE {condition}", [value]).rowcount > 0:
             self._unlink_families()
 
     def working_directories(self) -> list[str]:
         return [cwd for (cwd,) in self._all("SELECT DISTINCT cwd FROM copies WHERE cwd NOT NULL")]
+
+    # Erasing
+
+    def content_without_a_source(self) -> dict[int, str]:
+        """The part of each such copy."""
+        select = (
+            "SELECT id, part FROM copies WHERE has_content AND path NOT IN (SELECT path FROM files)"
+        )
+        return dict(self._all(select))
+
+    def sessions_with_content(self) -> set[str]:
+        return {row[0] for row in self._all("SELECT trace_id FROM copies WHERE has_content")}
+
+    def parts_with_content(self) -> list[str]:
+        return [row[0] for row in self._all("SELECT DISTINCT part FROM copies WHERE has_content")]
+
+    def awaiting_content(self, forms: Iterable[str], gate: str) -> list[int]:
+        """The families with a file of these forms that has not been read through this gate."""
+        waiting = f"SELECT path FROM files WHERE form {_AMONG} AND gate IS NOT ?"
+        select = f"SELECT DISTINCT family FROM copies WHERE path IN ({waiting})"
+        return [family for (family,) in self._all(select, _listed(forms), gate)]
+
+    def traces_of(self, families: list[int]) -> set[str]:
+        select = f"SELECT trace_id FROM copies WHERE family {_AMONG}"
+        return {trace for (trace,) in self._all(select, _listed(families))}
+
+    def forget_gates(self, paths: Iterable[str]) -> None:
+        self._all(f"UPDATE files SET gate = NULL WHERE path {_AMONG}", _listed(paths))
+
+    def forget_files_without_copies(self) -> None:
+        self._all(
+            "DELETE FROM files WHERE form <> 'forgotten' AND path NOT IN (SELECT path FROM copies)"
+        )
+
+    @property
+    def forgotten(self) -> str | None:
+        return self._all("SELECT forgotten FROM state")[0][0] or None
+
+    def note_forgotten(self, signature: str | None) -> None:
+        self._all("UPDATE state SET forgotten = ?", signature)
+
+    def vacuum(self) -> None:
+        """Leaves no free page, with what was once in it."""
+        self._all("VACUUM")
 
     # Families
 

@@ -13,11 +13,13 @@ from replay.model.identity import trace_id
 from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
+from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.sources.files import SourceFile
 from replay.sources.puller import Puller
-from replay.store.packing import pack
-from replay.store.records import Copy, FileResult, Part, id_of
+from replay.store.erasing import Rows, without_forgotten
+from replay.store.packing import Compression, pack
+from replay.store.records import Copy, FileResult, Part, id_of, unnamed
 
 col = pl.col
 _OF_A_CALL = ("stop_reason", "tie", "is_summary", "purpose")
@@ -42,36 +44,58 @@ def ingest(
         source.read(read_bundle)
         # A reading that broke off has the stamp of a whole one, but not as many lines.
         reading = _reading(source, policy), puller.next_line - first_line
-        origins += [(source, id_of(reading, n)) for n in range(len(puller.headers) - len(origins))]
-        results.append(_result(source, policy, found=len(parts) + len(origins) > before))
+        headers = puller.headers[len(origins) :]
+        origins += [
+            (source, id_of(reading, bool(source.keep(header["trace_id"])), n))
+            for n, header in enumerate(headers)
+        ]
+        results.append(_result(source, policy, len(parts) + len(origins) > before, headers))
     if origins:
-        parts.append(_event_part(normalize(puller.entries()), puller.headers, origins))
-    return results, parts
+        events = normalize(puller.entries())
+        parts.append(_packed_part(*_copies_of(events, puller.headers, origins), policy, "lz4"))
+    return results, [part for part in parts if part.copies]
+
+
+def _packed_part(
+    rows: pl.DataFrame, copies: list[Copy], policy: ContentPolicy, compression: Compression
+) -> Part:
+    if policy.forgotten.sessions:
+        rows, copies = without_forgotten(policy.forgotten, rows, copies)
+    if "tool" in rows.columns:
+        rows = rows.with_columns(safe_tool)
+    return pack(rows, copies, compression)
 
 
 def _reading(source: SourceFile, policy: ContentPolicy) -> tuple[object, ...]:
-    return EVENT_RULES, source.name, source.stamp, source.keep and policy.signature, source.torn
+    signature = policy.allows(source.form) and policy.signature
+    return EVENT_RULES, source.name, source.stamp, signature, source.torn
 
 
-def _result(source: SourceFile, policy: ContentPolicy, found: bool) -> FileResult:
+def _result(
+    source: SourceFile, policy: ContentPolicy, found: bool, headers: list[dict[str, Any]]
+) -> FileResult:
+    if headers and all(map(policy.forgotten.covers, headers)):
+        return FileResult(unnamed(source.name), source.stamp, "forgotten", None, [], None)
     form, torn = (source.form, source.torn) if found else (None, [])
-    gate = policy.signature if found and source.keep else None
+    is_judged = policy.excluded is None or all(h["trace_id"] in policy.excluded for h in headers)
+    gate = policy.signature if found and policy.allows(form) and is_judged else None
     return FileResult(source.name, source.stamp, form, gate, torn, source.problem)
 
 
-def _event_part(
+def _copies_of(
     events: pl.DataFrame, headers: list[dict[str, Any]], origins: list[tuple[SourceFile, int]]
-) -> Part:
+) -> Rows:
     extents = {row["copy"]: row for row in _extents(events).iter_rows(named=True)}
     named_files = _named_files(events)
     copies = []
     for number, (header, (source, copy_id)) in enumerate(zip(headers, origins, strict=True)):
+        trace = header["trace_id"]
         extent = extents.get(number, {})
         places = map(header.get, ("key", "place", "file", "parent_place", "parent_session_id"))
         names = {*filter(None, places), *named_files.get(number, ())}
         copies.append(
             Copy(
-                *(copy_id, source.name, source.form, bool(source.keep), header["trace_id"]),
+                *(copy_id, source.name, source.form, bool(source.keep(trace)), trace),
                 ties=" ".join(sorted(map(trace_id, names))),
                 cwd=header["cwd"],
                 first=header["stamp"] or extent.get("first", 0),
@@ -83,7 +107,7 @@ def _event_part(
             )
         )
     copy_ids = pl.Series("copy", [copy.id for copy in copies])
-    return pack(events.with_columns(copy_ids.gather(events["copy"])), copies)
+    return events.with_columns(copy_ids.gather(events["copy"])), copies
 
 
 def _extents(events: pl.DataFrame) -> pl.DataFrame:
@@ -145,9 +169,10 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
             calls=col("tie").drop_nulls(),
         )
         reading = _reading(source, policy), number
+        gate = policy.gate if policy.allows(source.form) else None
         copies = [
             Copy(
-                *(id_of(reading, trace), source.name, source.form, bool(source.keep), trace),
+                *(id_of(reading, trace), source.name, source.form, bool(gate), trace),
                 ties=" ".join([trace, *kin]),
                 cwd=None,
                 first=first,
@@ -161,4 +186,4 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
         copy_ids = {copy.trace_id: copy.id for copy in copies}
         rows = rows.with_columns(copy=col("trace_id").replace_strict(copy_ids))
         # Packed tighter, as all parts stay in memory until the bundle has proved sound.
-        yield pack(spans.gated(rows, source.keep), copies, "zstd")
+        yield _packed_part(spans.with_content_through(rows, gate), copies, policy, "zstd")

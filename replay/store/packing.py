@@ -11,11 +11,10 @@ from replay.errors import ReplayError
 from replay.store.records import FORMAT, Copy, Part
 
 _FORMAT_KEY, _COPIES_KEY = "replay.store.format", "replay.store.copies"
+Compression = Literal["lz4", "zstd"]
 
 
-def pack(
-    rows: pl.DataFrame, copies: list[Copy], compression: Literal["lz4", "zstd"] = "lz4"
-) -> Part:
+def pack(rows: pl.DataFrame, copies: list[Copy], compression: Compression = "lz4") -> Part:
     buffer = io.BytesIO()
     metadata = {_FORMAT_KEY: str(FORMAT), _COPIES_KEY: msgspec.json.encode(copies).decode()}
     rows.write_parquet(buffer, compression=compression, statistics=False, metadata=metadata)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from replay.sources.discovery import sealed_name
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Copy(NamedTuple):
@@ -63,6 +63,11 @@ class Family(NamedTuple):
     first: int
     last: int
     trace_id: str
+
+
+def unnamed(path: str) -> str:
+    """A forgotten session's file is known by this, as its path tells its id and its project."""
+    return hashlib.sha256(path.encode()).hexdigest()
 
 
 def id_of(*facts: object) -> int:

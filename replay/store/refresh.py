@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from replay.runtime.watcher import Watcher
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import size_of, storable
+from replay.store import upkeep
 from replay.store.catalog import Catalog
 from replay.store.parts import Parts
-from replay.store.records import FileResult, Part
+from replay.store.records import FileResult, Part, unnamed
 
 if TYPE_CHECKING:
     from replay.runtime.workers import Workers
@@ -31,14 +32,16 @@ class Changes:
         self, catalog: Catalog, parts: Parts, stamps: dict[str, str], policy: ContentPolicy
     ) -> None:
         known = {
-            path: None if policy.allows(form) and gate != policy.signature else stamp
+            path: None if (gate or policy.allows(form)) and gate != policy.signature else stamp
             for path, (stamp, form, gate) in catalog.files().items()
         }
-        self.to_read = [file for file in stamps.items() if known.get(storable(file[0])) != file[1]]
-        self.gone = list(known.keys() - map(storable, stamps))
-        self._upkeep_due = bool(
-            parts.changed_since(catalog) or parts.unknown_to(catalog) or not catalog.is_linked
-        )
+        names = {path: storable(path) for path in stamps}
+        if policy.forgotten.sessions:
+            hashes = ((path, unnamed(name)) for path, name in names.items() if name not in known)
+            names |= {path: hashed for path, hashed in hashes if hashed in known}
+        self.to_read = [file for file in stamps.items() if known.get(names[file[0]]) != file[1]]
+        self.gone = list(known.keys() - names.values())
+        self._upkeep_due = upkeep.is_due(catalog, parts, policy.forgotten)
 
     def __bool__(self) -> bool:
         return bool(self.to_read or self.gone or self._upkeep_due)

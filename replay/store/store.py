@@ -1,30 +1,29 @@
-"""One store for the usual folders, and a disposable one for each set of PATHs."""
+"""A store: Parquet parts of events, kept up to date with the files that they were read from."""
 
-import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from replay.agents.folders import Places
-from replay.errors import ReplayError, TryLater, cause
+from replay.errors import TryLater
+from replay.privacy.forgotten import Forgotten
 from replay.runtime import disk
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import Listing, storable
 from replay.store import upkeep
 from replay.store.catalog import Catalog
 from replay.store.parts import DamagedPart, Parts
-from replay.store.records import FORMAT, Family
+from replay.store.records import FORMAT, Copy, Family
 from replay.store.refresh import Changes, Reader, add_readings, replace_readings
 
 if TYPE_CHECKING:
     from replay.store.batches import Batch
 
 LOCK_SECONDS = 60
-KEPT_PATH_STORES = 8
-PATH_STORE_GRACE_SECONDS = 86_400
 #: Says where to look, given the working directories of the sessions that are known so far.
 Search = Callable[[list[str]], Places]
 
@@ -54,19 +53,10 @@ class Intake(NamedTuple):
 class Store:
     """After `refresh`, a snapshot that other runs do not disturb."""
 
-    def __init__(self, stores: Path, paths: list[str]) -> None:
+    def __init__(self, folder: Path, is_usual: bool) -> None:
+        self.folder = folder
         #: The usual store keeps whatever it has once read.
-        self.is_usual = not paths
-        name = "paths-" + hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
-        self.folder = stores / ("usual" if self.is_usual else name)
-        if not self.is_usual and not self.folder.exists():
-            _drop_old_path_stores(stores)
-        try:
-            os.utime(disk.private_folder(self.folder))
-        except OSError as error:
-            raise ReplayError(
-                f"REPLAY_HOME cannot be used: {error.filename}: {cause(error)}"
-            ) from None
+        self.is_usual = is_usual
         self._parts = Parts(self.folder)
         self._opened = ExitStack()
 
@@ -86,6 +76,50 @@ class Store:
                 raise
             return self._refresh(search, policy, read)
 
+    def open_as_it_is(self, forgotten: Forgotten) -> None:
+        """Without looking at its files, which may be gone or far away."""
+        catalog = self._open()
+        if upkeep.is_due(catalog, self._parts, forgotten):
+            with self._writing():
+                self._mend_parts((), [])
+                self._erase(forgotten)
+                self._tidy()
+        catalog.take_snapshot()
+
+    def scrub(self, content_of: Container[str] | None) -> None:
+        """Drops the content of these sessions, or of all, and every trace of what has gone."""
+        from replay.store import erasing
+
+        catalog, parts = self._catalog, self._parts
+        catalog.drop_snapshot()
+
+        def is_meant(copy: Copy) -> bool:
+            return content_of is None or copy.trace_id in content_of
+
+        with self._writing():
+            if content_of is None or content_of:
+                names = catalog.parts_in_use()
+                with catalog.transaction():
+                    copies = (copy for name in names for copy in catalog.copies_in(name))
+                    catalog.forget_gates(copy.path for copy in copies if is_meant(copy))
+                erasing.rewrite(catalog, parts, names, partial(erasing.without_content, is_meant))
+            self._tidy()
+            self._drop_derived_files()
+            catalog.vacuum()
+            if not catalog.empty_log() or catalog.has_retired_parts():
+                raise TryLater("another run is reading the store. Run this again when it has ended")
+
+    def sessions_with_content(self) -> set[str]:
+        return self._catalog.sessions_with_content()
+
+    def bytes_with_content(self) -> int:
+        return sum(os.path.getsize(self.folder / n) for n in self._catalog.parts_with_content())
+
+    def awaiting_content(self, policy: ContentPolicy) -> tuple[list[int], set[str]]:
+        """The families that a refresh would read for their content, and their sessions."""
+        families = self._catalog.awaiting_content(policy.forms, policy.signature)
+        return families, self._catalog.traces_of(families)
+
     def families(self) -> list[Family]:
         """Oldest first."""
         return self._catalog.families()
@@ -100,11 +134,16 @@ class Store:
 
         return batches(self._catalog, self._parts, families, policy, whole_spans)
 
-    def _refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
+    def _open(self) -> Catalog:
+        self._opened.close()
         self._catalog = catalog = self._opened.enter_context(closing(Catalog(self.folder)))
         if catalog.may_be_mixed or catalog.format < FORMAT:
             with self._writing():
                 self._prepare_catalog()
+        return catalog
+
+    def _refresh(self, search: Search, policy: ContentPolicy, read: Reader) -> Intake:
+        catalog = self._open()
         catalog.take_snapshot()
         places, files_read = search(catalog.working_directories()), 0
         problems: list[str] = []
@@ -115,7 +154,8 @@ class Store:
                 break
             catalog.drop_snapshot()
             with self._writing():
-                self._mend_parts(listing, problems)
+                self._mend_parts(listing.stamps, problems)
+                self._erase(policy.forgotten)
                 files_read += self._update(listing, policy, read, problems)
                 self._tidy()
                 catalog.take_snapshot()
@@ -142,7 +182,7 @@ class Store:
             upkeep.adopt(catalog, self._parts, upkeep.with_orphans(catalog, self._parts))
         catalog.empty_log()
 
-    def _mend_parts(self, listing: Listing, problems: list[str]) -> None:
+    def _mend_parts(self, listed: Iterable[str], problems: list[str]) -> None:
         catalog, parts = self._catalog, self._parts
         strange = parts.unknown_to(catalog)
         if self.is_usual:
@@ -152,9 +192,7 @@ class Store:
                 for name in strange:  # known, and so swept
                     catalog.add_part(name, parts.stamp_of(name), [])
         suspects = parts.changed_since(catalog)
-        lost = list(
-            upkeep.drop_damaged(catalog, parts, suspects, set(map(storable, listing.stamps)))
-        )
+        lost = list(upkeep.drop_damaged(catalog, parts, suspects, set(map(storable, listed))))
         problems += lost if self.is_usual else []
 
     def _update(
@@ -176,10 +214,31 @@ class Store:
             problems += [f"{r.path}: {r.problem}" for r in results if r.problem]
         return len(changes.to_read)
 
+    def _erase(self, forgotten: Forgotten) -> None:
+        catalog = self._catalog
+        if catalog.forgotten != forgotten.signature:
+            from replay.store import erasing
+
+            change = partial(erasing.without_forgotten, forgotten)
+            erasing.rewrite(catalog, self._parts, catalog.parts_in_use(), change)
+            self._drop_derived_files()
+            with catalog.transaction():
+                catalog.forget_files_without_copies()
+                catalog.note_forgotten(forgotten.signature)
+            catalog.vacuum()
+
+    def _drop_derived_files(self) -> None:
+        for file in (*self.folder.glob("rollup-*"), *self.folder.glob("*.damaged")):
+            file.unlink(missing_ok=True)
+
     def _tidy(self) -> None:
-        from replay.store import families
+        from replay.store import erasing, families
 
         catalog = self._catalog
+        if sourceless := catalog.content_without_a_source():
+            change = partial(erasing.without_content, lambda copy: copy.id in sourceless)
+            erasing.rewrite(catalog, self._parts, sorted({*sourceless.values()}), change)
+        erasing.rewrite(catalog, self._parts, catalog.soiled_parts())
         upkeep.compact(catalog, self._parts)
         if not catalog.is_linked:
             with catalog.transaction():
@@ -204,13 +263,3 @@ class Store:
 
     def _writing(self) -> AbstractContextManager[None]:
         return disk.locked(self.folder / "write.lock", LOCK_SECONDS, "the store")
-
-
-def _drop_old_path_stores(stores: Path) -> None:
-    """The grace spares a store that another run is using."""
-    import shutil
-    import time
-
-    for folder in sorted(stores.glob("paths-*"), key=os.path.getmtime)[:-KEPT_PATH_STORES]:
-        if time.time() - folder.stat().st_mtime > PATH_STORE_GRACE_SECONDS:
-            shutil.rmtree(folder, ignore_errors=True)

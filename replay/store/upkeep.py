@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from replay.privacy.forgotten import Forgotten
 from replay.runtime import disk
 from replay.store.catalog import Catalog
 from replay.store.parts import DamagedPart, Parts
@@ -10,6 +11,15 @@ from replay.store.records import Copy, Part
 
 PART_ROWS = 20_000
 MAX_SMALL_PARTS = 8
+
+
+def is_due(catalog: Catalog, parts: Parts, forgotten: Forgotten) -> bool:
+    return (
+        bool(parts.changed_since(catalog) or parts.unknown_to(catalog))
+        or catalog.has_retired_parts()
+        or not catalog.is_linked
+        or catalog.forgotten != forgotten.signature
+    )
 
 
 def adopt(catalog: Catalog, parts: Parts, names: list[str]) -> None:
@@ -22,6 +32,7 @@ def adopt(catalog: Catalog, parts: Parts, names: list[str]) -> None:
             copies = _copies_in(parts, name)
             catalog.add_part(name, parts.stamp_of(name) if copies else None, copies)
             catalog.forget_files(copy.path for copy in copies)
+            catalog.note_forgotten(None)  # it may come from a backup
 
 
 def with_orphans(catalog: Catalog, parts: Parts) -> list[str]:
@@ -100,8 +111,6 @@ def compact(catalog: Catalog, parts: Parts) -> None:
 
 def sweep(catalog: Catalog, parts: Parts) -> None:
     """Delete the parts that this catalog has retired, unless another run may still read them."""
-    for draft in parts.folder.glob(".*.tmp"):
-        draft.unlink()
     with catalog.transaction():
         retired = catalog.retire_unused_parts()
     if retired:

@@ -7,11 +7,14 @@ from replay.model import summaries
 from replay.model.columns import looked_up
 from replay.model.summaries import is_summary, pool_among
 from replay.trace.duplicates import repeats, without
+from replay.trace.sessions import unless_chosen
 
 col = pl.col
 
 
 def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
+    if (spans["rules"] < 3).any():
+        spans = _without_names_of_files(spans)
     spans = spans.with_columns(
         col("cwd", "folders", "user").min().over("trace_id"),
         session_start=pl.min("start").over("trace_id"),
@@ -24,6 +27,18 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     spans = without(spans, repeats(spans, "response", *precedence)["row"])
     spans = spans.drop("session_start", "is_side_call")
     return _with_summaries_less_children(spans) if spans["stands_for"].count() else spans
+
+
+def _without_names_of_files(spans: pl.DataFrame) -> pl.DataFrame:
+    """Older rules named a stand-in by its file. With no header, it begins with its first entry."""
+    first_entry = col("start").filter(~table.is_root).min().over("trace_id")
+    real = spans.filter(table.is_root, (col("rules") >= 3) | (col("start") < first_entry))
+    return spans.with_columns(
+        pl.when(col(trace).is_in(real["trace_id"].implode()) | (col("rules") >= 3))
+        .then(name)
+        .otherwise(unless_chosen(name, trace))
+        for name, trace in (("session_id", "trace_id"), ("parent_session_id", "linked_trace_id"))
+    )
 
 
 def _beaten_versions(spans: pl.DataFrame) -> pl.Series:

@@ -13,7 +13,7 @@ from replay.trace.finality import Horizon, is_final
 from replay.trace.links import Rebuilt, identified
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
-from replay.trace.sessions import files_of, merged_sessions, ranked_copies
+from replay.trace.sessions import files_of, merged_sessions, ranked_copies, with_ancestors_folders
 from replay.trace.subagents import with_subagents
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
@@ -79,6 +79,7 @@ def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | Non
     calls, quoted = duplicates.counted_once(_calls(turns, side_calls, sessions))
     if calls["is_summary"].any() or tools["spawned"].count():
         sessions, calls = with_subagents(sessions, calls, tools, files_of(copies, sessions), quoted)
+    sessions = with_ancestors_folders(sessions)
     roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
 

@@ -1,13 +1,15 @@
 """Merges the headers of a session's copies, and finds each session's parent."""
 
+from collections import defaultdict
+
 import polars as pl
 
 from replay.agents import PI
 from replay.model.columns import looked_up
 from replay.model.events import EVENT, SESSION
-from replay.model.identity import trace_id
+from replay.model.identity import OPAQUE_ID, trace_id
 
-_OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir")
+_OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir", "other_folders")
 #: For a copy that format 1 read, whose file is gone.
 _file_by_place = pl.coalesce(
     pl.col("place").str.extract(r"/[^/]*Z_([^/]+)$"),
@@ -41,7 +43,12 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
         facts.first(ignore_nulls=True),
         session_name=pl.col("text").first(ignore_nulls=True),
         workdir=pl.col("workdir").first(ignore_nulls=True),
-        folders=pl.col("cwd").unique().str.join("\0"),
+        folders=pl.concat_str(
+            pl.col("cwd").unique().str.join("\0"),
+            pl.col("other_folders").unique().str.join("\0").replace("", None),
+            separator="\0",
+            ignore_nulls=True,
+        ),
         # An export has a new header, so the earliest is the true one.
         header=pl.col("stamp").min(),
         copies=pl.len(),
@@ -82,11 +89,40 @@ def _with_parent_key(sessions: pl.DataFrame, copies: pl.DataFrame) -> pl.DataFra
 
 
 def _missing_parents(sessions: pl.DataFrame) -> pl.DataFrame:
-    """Stand-ins, with the agent and working directory of their oldest child."""
+    """Stand-ins, with the agent and working directory of their oldest child.
+
+    Their ids come from files' names, which may say anything.
+    """
     return (
         sessions.filter(~pl.col("parent_key").is_in(pl.col("key").implode()))
         .sort("header", "key")
         .unique("parent_key", keep="first")
         .select("agent", "cwd", "family", key="parent_key", session_id="parent_session_id")
         .with_columns(trace_id=pl.col("key").map_elements(trace_id, pl.String))
+        .with_columns(session_id=unless_chosen("session_id", "trace_id"))
     )
+
+
+def unless_chosen(session_id: str, instead: str) -> pl.Expr:
+    is_chosen = ~pl.col(session_id).str.contains(OPAQUE_ID)
+    return pl.when(is_chosen).then(instead).otherwise(session_id)
+
+
+def with_ancestors_folders(sessions: pl.DataFrame) -> pl.DataFrame:
+    """By a header's word or a result's. A folder that is not known is not handed down."""
+    links = [name for name in ("parent", "named_by") if name in sessions.columns]
+    below = defaultdict(list)
+    for link in links:
+        for child, parent in sessions.select("session", link).drop_nulls().iter_rows():
+            below[parent].append(child)
+    if not below:
+        return sessions
+    folders = [set(text.split("\0")) for text in sessions["folders"]]
+    changed = list(below)
+    while changed:
+        known = folders[parent := changed.pop()] - {""}
+        for child in below.get(parent, ()):
+            if not known <= folders[child]:
+                folders[child] |= known
+                changed.append(child)
+    return sessions.with_columns(folders=pl.Series(["\0".join(sorted(own)) for own in folders]))

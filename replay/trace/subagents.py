@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.model.columns import looked_up, of_row
+from replay.model.columns import ROW, looked_up, of_row
 from replay.trace.summaries import accounted, lookalikes
 
 col = pl.col
@@ -22,7 +22,7 @@ def with_subagents(
     tools = tools.with_row_index("spawner").filter(suffix="")
     named = _mentions(tools, "child_files").unnest("child_files")
     named = named.join(files, on="file", maintain_order="left")
-    sessions = sessions.with_columns(adopted=False)
+    sessions = sessions.with_columns(adopted=False, named_by=pl.lit(None, ROW))
     sessions = _adopted(sessions, _ran_meanwhile(named, sessions), _is_younger(quoted, sessions))
     if calls["is_summary"].any():
         sessions = _adopted(sessions, lookalikes(calls, sessions))
@@ -70,6 +70,7 @@ def _adopted(sessions: pl.DataFrame, *children: pl.DataFrame) -> pl.DataFrame:
         .with_columns(
             col("subagent", "adopted") | is_found,
             parent=pl.coalesce(known_parent, "finder", "parent"),
+            named_by=pl.coalesce("named_by", "finder"),
         )
         .drop("finder")
     )

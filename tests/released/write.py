@@ -112,6 +112,19 @@ def miscounted(user, folder):
     user.save(folder, user.total())
 
 
+def leaky(user, folder):
+    """Formats 1 and 2 kept, and let out, free text where a name belongs."""
+    Session(1).user().reply(5, ["bash PRIVATE-command"], model="/PRIVATE/small.gguf").write(
+        user.sessions
+    )
+    fork = Session(2, START + DAY).prompt(20).fork(3).prompt(300)
+    fork.entries[0]["parentSession"] = "/home/dev/PRIVATE-plan.jsonl"
+    fork.write(user.sessions)
+    Session(4, START + 2 * DAY, id="nightly").prompt(4000).write(user.sessions)
+    user.run("export", "--settle", "0", "-o", HOME / "bundle.zip")
+    user.save(folder, user.total())
+
+
 def second_project(user, folder):
     """Formats 1 and 2 took the traces of `trial` for those of `prod`, which stayed empty."""
     write_many(user.sessions, 2)

@@ -1,0 +1,161 @@
+"""Which folders stay home: those that `exclude` names, and their git worktrees."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from replay.config import Config
+from replay.errors import ReplayError
+from replay.runtime import disk
+
+FORMAT = 1
+#: Begins a folder that is known only by the name of its sessions' folder, dashes for slashes.
+DASHED = "?"
+_WORKTREE = re.compile(r"(.+?)(?:[/\\]\.git)?[/\\]worktrees[/\\][^/\\]+")
+
+
+def dashed_folders(session_file: str, is_here: bool = False) -> list[str]:
+    """The working directories that the folder of a session's file may stand for.
+
+    Pi writes `/a/b` as `--a-b--`. omp writes `~/a/b` as `-a-b`, and `/tmp/a` as `-tmp-a`. The home
+    of a file that `is_here` is not taken from its path, which a copy would change.
+    """
+    parts = re.split(r"[/\\]", session_file)
+    at = next((n for n in reversed(range(len(parts) - 1)) if parts[n].startswith("-")), None)
+    if at is None:
+        return []
+    if absolute := re.fullmatch(r"--(.*)--", name := parts[at]):
+        return [DASHED + absolute[1]]
+    hidden = next((n for n, part in enumerate(parts[:at]) if part.startswith(".")), None)
+    home = "~" if is_here or hidden is None else "-".join(parts[:hidden])
+    return [DASHED + home + name, *([DASHED + name] if name.startswith("-tmp") else [])]
+
+
+class Exclusion:
+    """True if anything is excluded. It can travel to a worker."""
+
+    def __init__(self, config: Config) -> None:
+        # `shop/*` is meant to cover `shop` too.
+        folders = [config.expanded(re.sub(r"(/\*+)+/?$", "/", f)) for f in config.exclude]
+        folders += [os.path.realpath(folder) for folder in folders if os.path.isabs(folder)]
+        self._home = str(config.user_home)
+        self._folders = sorted(set(map(_plain, folders)))
+        if folders:
+            checkouts = Worktrees(config).checkouts
+            checkouts |= {tree: [folder] for folder in folders for tree in _worktrees_of(folder)}
+            trees = [tree for tree, mains in checkouts.items() if any(map(self._covers, mains))]
+            self._folders += sorted({re.sub(r"([*?[])", r"[\1]", _plain(t)) for t in trees})
+
+    def __bool__(self) -> bool:
+        return bool(self._folders)
+
+    def __repr__(self) -> str:
+        return repr(self._folders)
+
+    def holds_back(self, joined: str | None) -> bool:
+        """Takes a span's `folders`. One that is not known might be any."""
+        folders = [] if joined is None else joined.split("\0")
+        plain = [folder for folder in folders if not folder.startswith(DASHED)]
+        dashed = (folder[1:] for folder in folders if folder.startswith(DASHED))
+        unexplained = (name for name in dashed if not any(_may_be(name, cwd) for cwd in plain))
+        return bool(self) and (
+            any(not cwd or self._covers(cwd) for cwd in plain)
+            or any(map(self._may_cover, unexplained))
+        )
+
+    def _covers(self, cwd: str) -> bool:
+        return any(_is_within(_plain(cwd), folder) for folder in self._folders)
+
+    def _may_cover(self, dashed: str) -> bool:
+        name = _dashed(self._home + dashed[1:] if dashed.startswith("~") else dashed)
+        patterns = (_dashed(f).replace("-*", "*", f.startswith("*")) for f in self._folders)
+        return any(_is_within(name, pattern) for pattern in patterns)
+
+
+def _plain(path: str) -> str:
+    """Windows and macOS do not tell capitals apart."""
+    return path.replace("\\", "/").rstrip("/").casefold() + "/"
+
+
+def _dashed(path: str) -> str:
+    return f"-{re.sub(r'[/:]', '-', _plain(path)).strip('-')}-"
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path.startswith(folder) or fnmatchcase(path, f"{folder}*")
+
+
+def _may_be(dashed: str, cwd: str) -> bool:
+    if dashed.startswith("~"):
+        return len(dashed) > 2 and _dashed(cwd).endswith(_dashed(dashed[1:]))
+    return _dashed(cwd) == _dashed(dashed)
+
+
+class Worktrees:
+    """Remembers which working directories lay in a worktree, as those are soon deleted."""
+
+    def __init__(self, config: Config) -> None:
+        self._file = config.home / "worktrees.json"
+        self.checkouts = self._load()
+
+    def _load(self) -> dict[str, list[str]]:
+        """For each, the same folder in every main checkout that it has belonged to."""
+        try:
+            return dict(json.loads(self._file.read_bytes())["checkouts"])
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError):
+            raise ReplayError(
+                f"{self._file} is damaged. If you delete it, `exclude` misses deleted worktrees"
+            ) from None
+
+    def learn(self, working_directories: Iterable[str]) -> None:
+        found = ((cwd, _in_main_checkout(cwd)) for cwd in working_directories)
+        new = [
+            (cwd, main) for cwd, main in found if main and main not in self.checkouts.get(cwd, ())
+        ]
+        if new:
+            with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
+                self.checkouts = self._load()
+                for cwd, main in new:
+                    self.checkouts[cwd] = sorted({*self.checkouts.get(cwd, ()), main})
+                self._save()
+
+    def keep_only(self, working_directories: Collection[str]) -> None:
+        if self.checkouts.keys() - working_directories:
+            self.checkouts = {c: m for c, m in self.checkouts.items() if c in working_directories}
+            self._save()
+
+    def _save(self) -> None:
+        saved = {"format": FORMAT, "checkouts": self.checkouts}
+        disk.write(self._file, json.dumps(saved, indent=1).encode())
+
+
+def _in_main_checkout(cwd: str) -> str | None:
+    """A worktree's `.git` is a file that points into its main checkout's."""
+    with suppress(ValueError):
+        real = Path(os.path.realpath(cwd))
+        for folder in (real, *real.parents) if os.path.isabs(cwd) else ():
+            pointer = _pointer(folder / ".git", "gitdir:")
+            if pointer and (main := _WORKTREE.fullmatch(pointer)):
+                return str(main[1] / real.relative_to(folder))
+    return None
+
+
+def _worktrees_of(checkout: str) -> Iterator[str]:
+    """Git lists even a deleted one, until it is pruned."""
+    for note in Path(checkout).glob(".git/worktrees/*/gitdir"):
+        if pointer := _pointer(note):
+            yield os.path.dirname(pointer)
+
+
+def _pointer(file: Path, label: str = "") -> str | None:
+    with suppress(OSError):
+        if file.is_file():
+            target = os.fsdecode(file.read_bytes()[:4096]).removeprefix(label).strip()
+            return os.path.normpath(file.parent / target)
+    return None

@@ -1,0 +1,69 @@
+"""The one gate for text: it redacts secrets, then cuts."""
+
+import hashlib
+from collections.abc import Sequence
+
+import re2
+
+from replay.errors import UsageError
+from replay.privacy import secrets
+from replay.privacy.patterns import compiled
+
+MAX_CHARACTERS = 4096
+#: Secrets are looked for this far past the cut, so that one which straddles it is seen whole.
+LOOK_AHEAD = 2048
+REDACTED = b"[REDACTED]"
+
+
+class Gate:
+    """Safe to send to a worker: it knows the user's keys by their first letters and a hash."""
+
+    def __init__(self, patterns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:
+        self.patterns = tuple(patterns)
+        self._keys = [
+            (key[:3], len(key), hashlib.sha256(key).digest())
+            for key in map(str.encode, keys)
+            if len(key) >= 8
+        ]
+        for pattern in self.patterns:
+            try:
+                compiled(pattern)
+            except re2.error:
+                raise UsageError(
+                    f"redact: {pattern!r} is not a regular expression in RE2 syntax"
+                ) from None
+
+    def __call__(self, text: str) -> str:
+        """For content. Redacting shortens it, which must not bring an unseen end into view."""
+        if self.patterns or self._keys:
+            text = self._without_the_users(text)
+        seen = text[: MAX_CHARACTERS + 2 * LOOK_AHEAD]
+        redacted = _without(data := seen.encode(errors="replace"), secrets.in_text(data))
+        return (redacted if len(seen) == len(text) else redacted[:-LOOK_AHEAD])[:MAX_CHARACTERS]
+
+    def name(self, text: str) -> str:
+        """Ids look random by nature, so only what is known to be a secret goes."""
+        data = self._without_the_users(text).encode()
+        return _without(data, secrets.of_known_shape(data))
+
+    def _without_the_users(self, text: str) -> str:
+        data = text.encode(errors="replace")
+        for prefix, length, digest in self._keys:
+            at = -1
+            while (at := data.find(prefix, at + 1)) >= 0:
+                if hashlib.sha256(found := data[at : at + length]).digest() == digest:
+                    data = data.replace(found, REDACTED)
+                    break
+        for pattern in self.patterns:
+            data = compiled(pattern).sub(lambda hit: REDACTED if hit.group() else b"", data)
+        return data.decode(errors="ignore")
+
+
+def _without(data: bytes, found: list[secrets.Span]) -> str:
+    """Secrets that overlap or touch become one mark."""
+    pieces, kept_from = [], -1
+    for start, end in sorted(found):
+        if start > kept_from:
+            pieces += [data[max(kept_from, 0) : start], REDACTED]
+        kept_from = max(kept_from, end)
+    return b"".join([*pieces, data[max(kept_from, 0) :]]).decode(errors="ignore")

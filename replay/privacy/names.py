@@ -1,0 +1,93 @@
+"""A name leaves only if it looks like one. Gateways and extensions put all kinds of text there."""
+
+import re
+from collections.abc import Callable
+
+import polars as pl
+
+from replay.model import spans as table
+from replay.model.identity import OPAQUE_ID
+from replay.privacy.gate import Gate
+
+col = pl.col
+INVALID_TOOL, INVALID_MODEL, INVALID_NAME = (
+    "invalid_tool_name",
+    "invalid_model_name",
+    "invalid_name",
+)
+
+
+def _shape(first: str, others: str, longest: int) -> str:
+    """A mark of an earlier redaction counts as a letter."""
+    mark, letter = r"\[REDACTED\]", "A-Za-z0-9_"
+    return rf"^(?:{mark}|[{letter}{first}])(?:{mark}|[{letter}{others}]){{0,{longest - 1}}}$"
+
+
+_NAME = _shape("", r".:@+-", 128)
+_MODEL = _shape("@~", r".:@+/\[\]=-", 128)
+_ID = r"^[A-Za-z0-9_][A-Za-z0-9_.:|/+=@#-]*$"
+MAX_ID = 1024
+_PATH = re.compile(r"^(?:/|~/|\.\.?/|arn:|projects/)|\\|:/|\.(?:gguf|safetensors|bin|onnx|pt)$")
+_MODELS = ("model", "response_model")
+_IDS = ("call_id", "parent_call_id", "response_id")
+#: Each with the column of its trace id, which stands in for one that may not leave.
+_SESSION_IDS = {"session_id": "trace_id", "parent_session_id": "linked_trace_id"}
+#: Ours, the user's own word, or content. Any other text, of a later column too, is a name.
+_NO_NAMES = (
+    *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
+    *("kind", "agent", "user", *table.CONTENT_COLUMNS),
+)
+
+#: A gateway may return a whole command line as the tool's name. The store keeps none either.
+safe_tool = (
+    pl.when(col("tool").str.contains(_NAME).not_()).then(pl.lit(INVALID_TOOL)).otherwise("tool")
+).alias("tool")
+
+
+def gated(spans: pl.DataFrame, gate: Gate, with_content: bool) -> pl.DataFrame:
+    """All that leaves the machine goes through here."""
+    texts = [name for name, dtype in table.SCHEMA.items() if dtype == pl.String]
+    present = [name for name in texts if name not in _NO_NAMES and spans[name].count()]
+    spans = spans.with_columns(_gated(spans, name, gate) for name in present)
+    return table.with_content_through(spans, gate if with_content else None)
+
+
+def _gated(spans: pl.DataFrame, name: str, gate: Gate) -> pl.Series | pl.Expr:
+    column = spans[name]
+    if name in _IDS:
+        return _gated_ids(column, gate)
+    if name in _SESSION_IDS:
+        chosen = column.unique().drop_nulls()
+        chosen = chosen.filter(~chosen.str.contains(OPAQUE_ID))
+        unfit = [text for text in chosen if _fit(text, _NAME, gate) != text]
+        return pl.when(col(name).is_in(unfit)).then(_SESSION_IDS[name]).otherwise(name).alias(name)
+    if name in _MODELS:
+        return _each(column, lambda text: _fit(_last_part(text), _MODEL, gate) or INVALID_MODEL)
+    invalid = INVALID_TOOL if name == "tool" else INVALID_NAME
+    return _each(column, lambda text: _fit(text, _NAME, gate) or invalid)
+
+
+def _fit(text: str, shape: str, gate: Gate) -> str | None:
+    return gate.name(text) if re.fullmatch(shape, text) else None
+
+
+def _last_part(model: str) -> str:
+    """Of a path, a URL or an ARN, whose other parts name a person or an account."""
+    if not _PATH.search(model):
+        return model
+    last = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    return last.rpartition(":")[2] if last.startswith("arn:") else last
+
+
+def _each(column: pl.Series, change: Callable[[str], str]) -> pl.Series:
+    distinct = (text for text in column.unique() if text)
+    changed = {text: new for text in distinct if (new := change(text)) != text}
+    return column.replace(changed) if changed else column
+
+
+def _gated_ids(ids: pl.Series, gate: Gate) -> pl.Series:
+    """They are many and all differ, so they are looked at one by one only if any needs it."""
+    is_fit = col(ids.name).str.contains(_ID) & (col(ids.name).str.len_bytes() <= MAX_ID)
+    ids = ids.to_frame().select(pl.when(is_fit).then(ids.name)).to_series()
+    together = ids.str.join("\n").item()
+    return ids if not gate.patterns and gate.name(together) == together else _each(ids, gate.name)

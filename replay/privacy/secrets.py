@@ -1,0 +1,230 @@
+"""Finds secrets by their kind: a known shape or place, a secret-like name, or a random look.
+
+Every look around a match is of bounded length, so the time stays linear.
+"""
+
+import re
+from collections.abc import Iterator
+
+from replay.privacy.patterns import PLACES, SHAPES, compiled, compiled_set
+from replay.privacy.randomness import is_hex, oddness
+
+Span = tuple[int, int]
+#: How far before a value its name may stand, as in a few lines of YAML.
+NEARBY = 160
+
+_ESCAPE = re.compile(rb"""\\+[nrt"']?""")
+_UNESCAPED = {b"n": b"\n", b"r": b" ", b"t": b"\t", b'"': b'"', b"'": b"'"}
+
+
+def in_text(data: bytes) -> list[Span]:
+    text = _ESCAPE.sub(_unescaped, data) if b"\\" in data else data
+    found: list[Span] = []
+    for number in compiled_set(_REGEXES).Match(text) or ():
+        if (regex := _REGEXES[number]) == _NAMED:
+            found += _named_values(text)
+        elif regex == _SUSPECT:
+            found += _random_tokens(text)
+        elif regex == _LOGGING_IN:
+            found += _passwords_nearby(text)
+        else:
+            hits = _groups(regex, text)
+            found += (h for h in hits if number < len(SHAPES) or not _is_stand_in(text[slice(*h)]))
+    return found
+
+
+def of_known_shape(data: bytes) -> list[Span]:
+    matching = compiled_set(_SHAPE_REGEXES).Match(data) or ()
+    return [span for number in matching for span in _groups(_SHAPE_REGEXES[number], data)]
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    """Of the same length, so that what is found is at the same place in the original."""
+    meant = _UNESCAPED.get(escape[0][-1:])
+    return meant.rjust(len(escape[0])) if meant else escape[0]
+
+
+def _groups(regex: str, text: bytes) -> Iterator[Span]:
+    for match in compiled(regex).finditer(text):
+        start, end = match.span(match.lastindex)
+        yield start, start + len(text[start:end].rstrip())
+
+
+# A value under a secret-like name
+
+_PASSWORD = r"pass(?:word|wd|phrase|code)|(?:\b|_|store|key|require|bind|root|db|user)(?:pass|pwd?)"
+_KEY = (
+    r"secret|token|credentials?|masterauth|psk"
+    r"|(?:api|access|secret|private|account|signing|encryption|master|app|client|auth|license)"
+    r"[ _.-]?key"
+)
+_VARIANT = r"(?:[ _.-]?(?:v?\d+|prod\w*|dev|test|staging|live|old|new|value|string|base|data|id))?"
+_AS_FLAG_OR_SETTING = r"[ \t]+(?:is:? +)?"
+_OPERATOR = (
+    r"""[ "']*\]?(?:[ \t]*:[ \t]*&?(?:str|[sS]tring)[ \t]*=|(?: string)?[ \t]*(?::=|=>|[:=]))"""
+    r"""[ \t]*(?:\n\s*["']|[|>][-+]?\s+)?|[ "']*(?:,|/?>)?\s*["'<]?(?i:value)[ "']*[:=>][ \t]*"""
+    rf"""|>| *["'], *["']|\( *["']|{_AS_FLAG_OR_SETTING}"""
+)
+_NAMED = rf"(?i:(?:{_PASSWORD}|{_KEY}){_VARIANT})(?:{_OPERATOR})\S"
+_ASSIGNMENT = re.compile(rf"(?i:(?:({_PASSWORD})|{_KEY}){_VARIANT})({_OPERATOR})".encode())
+_VALUE = re.compile(
+    rb"""(?:[bru@]?(["'`]))?((?(1)(?:(?!\1)[^\n]){0,2000}|[^\s"'`<]{0,2000}))(\1?)"""
+)
+_STAND_IN = re.compile(
+    rb"""(?x) \[REDACTED | \#?\$[{(] | \$[A-Z_]+\d?$ | \$[a-z_]+$ | %\w+%$ | %\(?\w*\)?s$
+    | \#?\{ | < | > | \W+$
+    | (?i: (?:x{3,}|none|null|nil|true|false|undefined|pass|pw|user|redacted|unset|required)\W*$
+    | your[_ -] | (?:my|the|a|new)?[_-]?(?:password|passwd|secret|token|(?:api[_-]?)?key)\W*$ )
+    | .{0,12}(?:\.\.\.|\xe2\x80\xa6|\*\*\*)"""
+)
+_CODE = re.compile(
+    rb"""(?x) [\[(|=>!&*/~] (?![A-Za-z0-9!#%*+_-]{8,}$) | [\w$.:?!&>-]{0,99}[(\[<]
+    | [\w$]+(?:(?:\??\.|::|->)[A-Za-z_$#][\w$]*)+[!?]?$ | [\d._-]{1,7}$
+    | (?:[A-Z][a-z]+|[ui]|u?int)\d{1,2}(?:[A-Z][a-z]+)*$ | [\d.]+$(?<=\.\d)"""
+)
+_WORDS = re.compile(rb"[A-Za-z_$][A-Za-z_.:/ -]*(?: [a-z]+[?!])?")
+_PATH = re.compile(rb"(?:~|\.{0,2})/[\w.-]+(?:/|$)")
+_ABOUT_A_SECRET = re.compile(rb"(?i)pass(?:word|wd)|secret|token|key|credential")
+_LETTER_BY_DIGIT = re.compile(rb"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]")
+_LINE_ENDS = re.compile(rb"""[ \t]*(?:[\n"'#]|$)""")
+
+
+def _is_stand_in(value: bytes) -> bool:
+    """A variable, a template or a placeholder."""
+    return not value or bool(_STAND_IN.match(value))
+
+
+def _named_values(text: bytes) -> Iterator[Span]:
+    at = 0
+    while hit := compiled(_NAMED).search(text, at):
+        at = hit.start() + 1
+        if not (name := _ASSIGNMENT.match(text, hit.start())):
+            continue
+        operator, at = name[2], name.end()
+        value = _VALUE.match(text, at - operator.endswith((b'"', b"'")))
+        assert value
+        literal = value[2].rstrip() if value[1] else value[2].rstrip(b",;:)]}.")
+        span = value.start(2), value.start(2) + len(literal)
+        if not _is_stand_in(literal) and _is_secret(text, name, literal, bool(value[1]), span[1]):
+            at = span[1]
+            yield span
+
+
+def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool, end: int) -> bool:
+    """Words count only as a password, or as a variable's value. Anything else must not be code."""
+    is_password, operator = bool(name[1]), name[2].strip()
+    is_variable = operator == b"=" and name[0].isupper() and name[2] == operator
+    if len(value) < 4 or value[:1] in b" ,)@" or (_PATH.match(value) and oddness(value) < 0.3):
+        return False
+    if not (is_quoted or is_variable) and _CODE.match(value) and not _is_random(value[:12], 0.5):
+        return False
+    if not _WORDS.fullmatch(value) or _is_random(value, 0.4):
+        is_phrase = b" " in value and not is_password
+        is_prose = operator in (b"", b"is") and not _LETTER_BY_DIGIT.search(value)
+        return not (is_phrase or is_prose) and (is_password or is_variable or len(value) >= 8)
+    if is_variable:
+        return True
+    if not is_password or _ABOUT_A_SECRET.search(value) or b":" not in operator + b":" * is_quoted:
+        return False
+    return (
+        operator[-1:] in b":=>\"'" and bool(operator) and (is_quoted or _is_yaml(text, value, end))
+    )
+
+
+def _is_yaml(text: bytes, value: bytes, end: int) -> bool:
+    """As in `password: hunter`, and not a type or a sentence."""
+    return bool(_LINE_ENDS.match(text, end)) and not re.match(rb"[A-Z]|str|bool|any|bytes", value)
+
+
+# A token that looks random
+
+#: Nearly every random string has one of these, and few words do.
+_SUSPECT = r"[A-Za-z]\d+[A-Za-z]|\d[A-Za-z]+\d|[a-z][A-Z][a-z]?[A-Z0-9]|[A-Z]{2}[a-z]{1,2}[A-Z0-9]"
+_TOKEN = re.compile(rb"[A-Za-z0-9+/_~-]{12,}={0,2}")
+_SUSPECT_IN = re.compile(_SUSPECT.encode())
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)
+_PREFIXED_HEX = re.compile(
+    rb"(?:[A-Za-z0-9]{1,12}[_-]){0,3}?[A-Z]{0,4}([0-9a-f]{16,}|[0-9A-F]{16,})"
+)
+_CUE = re.compile(
+    rb"pass(?:word|wd|phrase)|secret|token(?!s|iz)|credential|key(?!word|board|frame)|auth(?!or\b)"
+    rb"|salt|pepper|hmac|cookie|licen[sc]e|\bp(?:wd|sk|at)\b|_p(?:wd|ass|at|sk)\b|sess(?:ion)?_?id="
+    rb"|sessid|unseal|seed|webhook|_headers|[to]otp|csrf|xsrf|sign|login"
+)
+#: What stands right before a random string that is no secret, or begins one.
+_LABEL = re.compile(
+    rb"(?:sha\d*|md5|h1|hash|digest|checksum|integrity|commit|rev(?:ision)?|etag|fingerprint|index"
+    rb"|nonce|boundary|(?<!access.key.)(?<!secret.)(?<!sess)(?<!session)(?<!session.)ids?|uid|sid"
+    rb"|trace\w*|request|ssh-\w+|nistp\d+|base64|pub(?:lic|lishable)?[ _-]?key|/nix/store|cursor)"
+    rb"""[\s"':=,/#-]{1,5}$"""
+)
+_ID = re.compile(
+    rb"/?nix/store|sha\d+-|pk_|(?:toolu|call|msg|resp|rs|fc|req|run|chatcmpl|gen|cus|pi|ch|sub|evt"
+    rb"|price|prod|user|org|file|asst|thread|acct|in|dpl|prj)[_-]|AAAA[BCE]|iVBOR|/9j/|_ZN"
+)
+
+
+def _is_random(token: bytes, least: float) -> bool:
+    return len(token) >= 8 and oddness(token) >= least
+
+
+def _random_tokens(text: bytes) -> Iterator[Span]:
+    for match in _TOKEN.finditer(text):
+        token, start = match[0], match.start()
+        if not _SUSPECT_IN.search(token) or _ID.match(token):
+            continue
+        before = text[max(start - NEARBY, 0) : start].lower()
+        if _LABEL.search(before[-24:]):
+            continue
+        is_named = bool(_CUE.search(before.rpartition(b"\n")[2][-60:]))
+        is_near = is_named or bool(_CUE.search(before) and re.search(rb"""[\n:=>|"'] *$""", before))
+        is_path = token.startswith(b"/") and token.count(b"/") > 1 and len(token) < 40
+        if not is_path and _is_random_token(token, is_named, is_near, before.endswith(b"\n")):
+            yield match.span()
+        elif b"/" in token:  # a path, perhaps with a secret for one of its parts
+            for part in re.finditer(rb"[^/]{24,}", token):
+                if _is_random_token(part[0], False, False, False):
+                    yield start + part.start(), start + part.end()
+
+
+def _is_random_token(token: bytes, is_named: bool, is_near: bool, is_alone: bool) -> bool:
+    """Hashes and UUIDs are everywhere, so only a name makes a secret of one."""
+    if _UUID.search(token):
+        return (is_named or (is_near and is_alone)) and b"/" not in token
+    if (hexed := _PREFIXED_HEX.fullmatch(token)) and is_hex(hexed[1]):
+        has_prefix = b"_" in token and len(hexed[1]) >= 32
+        return is_named or has_prefix or (is_near and len(token) >= 24)
+    runs = re.findall(rb"[A-Za-z0-9]+", token)
+    if sum(len(run) for run in runs if is_hex(run) or run.isdigit()) > len(token) / 2:
+        return is_named and len(token) >= 32 and b"/" not in token
+    longest = max(runs, key=len)
+    if is_near or token.endswith(b"="):
+        return len(longest) >= 9 and (_is_random(token, 0.36) or _is_random(longest, 0.45))
+    return (
+        len(token) >= 20
+        and len(longest) >= 12
+        and (_is_random(token, 0.42) or (len(longest) >= 20 and _is_random(longest, 0.42)))
+    )
+
+
+# A made-up password, a little after a word that asks for one
+
+_LOGGING_IN = r"(?i:pass(?:word|wd|phrase)|secret|securestring|connect(?:ion)?\(|add_?user|login)"
+_MADE_UP = re.compile(rb"""(?<=[\s"'`|=:])[\w!#%*+@$^&?-]{10,64}(?=[\s"'`|,;]|$)""")
+
+
+def _passwords_nearby(text: bytes) -> Iterator[Span]:
+    looked_until = 0
+    for cue in compiled(_LOGGING_IN).finditer(text):
+        at = max(cue.end(), looked_until - 65)
+        looked_until = cue.end() + NEARBY
+        for word in _MADE_UP.finditer(text, at, looked_until + 65):
+            is_mixed = word[0] not in (word[0].lower(), word[0].upper())
+            if word.start() < looked_until and is_mixed and _is_random(word[0], 0.4):
+                before = text[max(word.start() - 24, 0) : word.start()].lower()
+                if not (_LABEL.search(before) or _ID.match(word[0]) or _is_stand_in(word[0])):
+                    yield word.span()
+
+
+_SHAPE_REGEXES = tuple(pattern.regex for pattern in SHAPES)
+_REGEXES = (*_SHAPE_REGEXES, *(pattern.regex for pattern in PLACES), _NAMED, _SUSPECT, _LOGGING_IN)
