@@ -184,6 +184,18 @@ def test_what_a_recording_holds(machine, backend, capture):
     assert {path.stat().st_mode & 0o077 for path in (machine.data / "recordings").iterdir()} == {0}
 
 
+def test_it_can_be_turned_off_for_a_run(machine):
+    feed(machine, "pi", events_of("pi/basic"), REPLAY_RECORD="0")
+    assert not list((machine.data / "recordings").iterdir())
+
+
+def test_a_command_in_a_tools_name_is_not_recorded(machine):
+    events = json.loads(json.dumps(events_of("pi/basic")).replace('"read"', '"read MARK_command"'))
+    feed(machine, "pi", events, after_install=without_python)
+    assert markers(everything_in(machine.data)) == set()
+    assert "invalid_tool_name" in machine.run("report", "--by", "tool").stdout
+
+
 def without_python(recorder):
     recorder.write_text(recorder.read_text().replace("bin/python", "bin/no-python"))
 
