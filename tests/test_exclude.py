@@ -139,3 +139,24 @@ def test_no_content_of_an_excluded_session_is_kept_and_all_other_leaves(machine,
         assert markers(everything_in(machine.data)) == set()
     assert (backend.tokens, backend.spans[0]["attributes"]["input.value"]) == (100, "shown")
     assert machine.upload("--with-content")["files_read"] == 0
+
+
+def test_forgetting_a_session_lets_none_of_its_forks_out(machine, backend):
+    first = Session(cwd="/work/secret").prompt()
+    second = fork_elsewhere(first, 2).prompt(20)
+    third = fork_elsewhere(second, 3).prompt(300)
+    for session in (first, second, third, fork_elsewhere(third, 4).prompt(4000)):
+        session.write(machine.sessions)
+    exclude(machine, "/work/secret")
+    machine.run("forget", "--where", f"session={second.id}", "--yes")
+    for paths in ([], [machine.sessions]):
+        assert (machine.upload(*paths)["excluded_sessions"], backend.posts) == (3, [])
+
+
+def test_forgetting_content_forgets_no_worktree(machine, backend, git):
+    theirs = machine.sessions.rename(machine.home / "theirs")
+    exclude(machine, "~/shop")
+    machine.upload(theirs, "--with-content")
+    git("-C", "shop", "worktree", "remove", "--force", "../pohs [1]")
+    machine.run("forget", "--content", "--yes")
+    assert (machine.upload(theirs)["excluded_sessions"], backend.tokens) == (2, 1000)

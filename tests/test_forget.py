@@ -237,3 +237,36 @@ def test_uninstalling_tells_what_remains(machine):
     assert machine.run("uninstall").stderr == ""
     machine.run("schedule", "--kind", "cron")
     assert "schedule --remove" in machine.run("uninstall").stderr
+
+
+@pytest.mark.parametrize("names_a_parent", [True, False])
+def test_a_copy_of_it_is_known_with_no_link(machine, backend, secret, names_a_parent):
+    secret.entry("session_info", name="MARK_name").write(machine.sessions)
+    copy = secret.fork(2).fork(3).user("own").reply(60)
+    copy.entries[0] |= {"cwd": "/work/open"} | ({} if names_a_parent else {"parentSession": None})
+    copy.write(machine.sessions)
+    machine.upload("--with-content")
+    machine.run("forget", "--where", f"session={secret.id}", "--yes")
+    assert (machine.upload("--with-content")["sent"], held(machine)) == (0, set())
+    assert machine.total()["total_tokens"] == 60
+
+
+def test_content_goes_from_forks_in_other_projects_too(machine, secret):
+    fork = secret.fork(2).user("own").reply(60)
+    fork.entries[0]["cwd"] = "/elsewhere"
+    for session in (secret, fork):
+        session.write(machine.sessions)
+    machine.upload("--with-content")
+    machine.run("forget", "--content", "--where", "project=/work", "--yes")
+    assert held(machine) == {"folder"}
+
+
+def test_it_picks_what_is_named_and_no_more(machine):
+    places = {"build": "/w/a", "build-prod": "/w/b", "x": "/w/shop/api", "y": "/w/shopping"}
+    for number, (name, cwd) in enumerate(places.items(), 1):
+        Session(number, START + number, cwd, id=name).prompt(number).write(machine.sessions)
+    assert "2 sessions begin" in machine.run("forget", "--where", "session=b", code=2).stderr
+    picks = {"session=build": "build", "project=shop": "x", "session=bu*": "build-prod"}
+    for pick, name in picks.items():
+        erased = machine.json("forget", "--where", pick, "--yes")["sessions"]
+        assert [session["session"] for session in erased] == [name]

@@ -2,11 +2,12 @@
 
 import json
 import random
+import re
 import string
 import uuid
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replay.privacy.gate import Gate
@@ -89,6 +90,7 @@ def test_a_secret_is_redacted_however_it_is_quoted(text):
         "export TOKEN=$GITHUB_TOKEN",
         "the task-runner-configuration of a disk-usage-monitor",
         "https://example.test:8080/a@b",
+        "src/i18n/" + "_" * 24,
         "docker run -u 1000:1000 shop",
         'input("Password: ") + greet("you")',
     ],
@@ -157,3 +159,13 @@ def test_what_redacting_pulls_into_view_has_been_looked_at():
     block = f"-----BEGIN PRIVATE KEY-----\n{VALUE * 400}\n-----END PRIVATE KEY-----"
     for padding in range(900, 960):
         assert "Zq7" not in Gate()(f"{block} {'x' * padding} ghp_{VALUE}{VALUE} and more")
+
+
+PIECES = ["password", "token", "KEY", "i18n", "aB3", "_" * 24, "-" * 30, "0f" * 16, VALUE, "value"]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from([*PIECES, *"/\\\"'`=:>(é \n@.+"])).map("".join))
+def test_any_text_passes_with_nothing_but_marks_put_in(text):
+    kept = map(re.escape, Gate()(text).split("[REDACTED]"))
+    assert re.fullmatch(".+".join(kept), text, re.DOTALL)

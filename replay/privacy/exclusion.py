@@ -15,6 +15,8 @@ from replay.runtime import disk
 FORMAT = 1
 #: Begins a folder that is known only by the name of its sessions' folder, dashes for slashes.
 DASHED = "?"
+#: Stands for the folder of an ancestor that was excluded when it was forgotten.
+ERASED = "!"
 _WORKTREE = re.compile(r"(.+?)(?:[/\\]\.git)?[/\\]worktrees[/\\][^/\\]+")
 
 
@@ -63,7 +65,7 @@ class Exclusion:
         dashed = (folder[1:] for folder in folders if folder.startswith(DASHED))
         unexplained = (name for name in dashed if not any(_may_be(name, cwd) for cwd in plain))
         return bool(self) and (
-            any(not cwd or self._covers(cwd) for cwd in plain)
+            any(cwd in ("", ERASED) or self._covers(cwd) for cwd in plain)
             or any(map(self._may_cover, unexplained))
         )
 
@@ -72,7 +74,7 @@ class Exclusion:
 
     def _may_cover(self, dashed: str) -> bool:
         name = _dashed(self._home + dashed[1:] if dashed.startswith("~") else dashed)
-        patterns = (_dashed(f).replace("-*", "*", f.startswith("*")) for f in self._folders)
+        patterns = (_dashed(f)[1:] if f.startswith("*") else _dashed(f) for f in self._folders)
         return any(_is_within(name, pattern) for pattern in patterns)
 
 
@@ -125,9 +127,12 @@ class Worktrees:
                     self.checkouts[cwd] = sorted({*self.checkouts.get(cwd, ()), main})
                 self._save()
 
-    def keep_only(self, working_directories: Collection[str]) -> None:
-        if self.checkouts.keys() - working_directories:
-            self.checkouts = {c: m for c, m in self.checkouts.items() if c in working_directories}
+    def forget(self, working_directories: Collection[str | None]) -> None:
+        kept = {
+            cwd: mains for cwd, mains in self.checkouts.items() if cwd not in working_directories
+        }
+        if kept != self.checkouts:
+            self.checkouts = kept
             self._save()
 
     def _save(self) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +12,27 @@ from replay.runtime import disk
 
 FORMAT = 1
 _NAME = "forgotten.json"
+#: A session's row of the events table.
+Header = dict[str, Any]
+
+
+class Stretch(NamedTuple):
+    """A session's time. Its first reply's stamp shows a copy, also one that names no parent."""
+
+    first_reply: int
+    start: int
+    end: int
 
 
 class Forgotten(NamedTuple):
-    """Of trace ids. A session also goes by the hash of the name by which others refer to it."""
+    """By trace id. A session also goes by the hash of the name by which others refer to it."""
 
     sessions: frozenset[str]
-    #: For each fork of one of those, the time up to which its entries are copies of theirs.
+    #: Those of them that were excluded.
+    excluded: frozenset[str]
+    #: For each fork of one, the time up to which its entries are copies.
     forks: dict[str, int]
+    stretches: list[Stretch]
 
     @classmethod
     def load(cls, home: Path) -> "Forgotten":
@@ -27,17 +40,22 @@ class Forgotten(NamedTuple):
             saved = json.loads((home / _NAME).read_bytes())
             if saved["format"] > FORMAT:
                 raise ReplayError(f"{home / _NAME} was written by a newer replay. Upgrade this one")
-            return cls(frozenset(saved["sessions"]), dict(saved["forks"]))
+            return cls(
+                frozenset(saved["sessions"]),
+                frozenset(saved["excluded"]),
+                dict(saved["forks"]),
+                list(map(Stretch._make, saved["stretches"])),
+            )
         except FileNotFoundError:
-            return cls(frozenset(), {})
+            return cls(frozenset(), frozenset(), {}, [])
         except (ValueError, KeyError, TypeError):
             raise ReplayError(
                 f"{home / _NAME} is damaged. If you delete it, forgotten sessions are read in again"
             ) from None
 
     def save(self, home: Path) -> None:
-        saved = {"format": FORMAT, "sessions": sorted(self.sessions), "forks": self.forks}
-        disk.write(home / _NAME, json.dumps(saved).encode())
+        saved = json.dumps({"format": FORMAT, **self._asdict()}, default=sorted)
+        disk.write(home / _NAME, saved.encode())
         disk.sync_folder(home)
 
     @property
@@ -46,36 +64,51 @@ class Forgotten(NamedTuple):
             return None
         return hashlib.sha256("".join(sorted(self.sessions)).encode()).hexdigest()[:16]
 
-    def covers(self, header: dict[str, Any]) -> bool:
+    def covers(self, header: Header) -> bool:
         """A subagent that turns up later goes the way of its parent."""
         return header["trace_id"] in self.sessions or bool(
             header.get("subagent") and self.is_parent_of(header)
         )
 
-    def is_parent_of(self, header: dict[str, Any]) -> bool:
+    def is_parent_of(self, header: Header) -> bool:
         return _parent(header) in self.sessions
 
-    def inherited_until(self, header: dict[str, Any]) -> int | None:
+    def has_excluded_parent(self, header: Header) -> bool:
+        return _parent(header) in self.excluded
+
+    def inherited_until(self, header: Header) -> int | None:
         if header.get("forked") and self.is_parent_of(header):
             return int(header["stamp"])
         return self.forks.get(header["trace_id"]) or self.forks.get(_parent(header))
 
-    def with_sessions(self, traces: Iterable[str], headers: list[dict[str, Any]]) -> "Forgotten":
+    def with_sessions(
+        self,
+        traces: Collection[str],
+        headers: list[Header],
+        excluded: Collection[str] = (),
+        stretches: Collection[Stretch] = (),
+    ) -> "Forgotten":
         """`headers` are those of all known sessions."""
-        gone = {*self.sessions, *traces}
-        gone |= {_place(header) for header in headers if header["trace_id"] in gone}
-        # Files of one name may hold different sessions.
-        gone -= {_place(header) for header in headers if header["trace_id"] not in gone}
-        more = Forgotten(self.sessions | gone, dict(self.forks))
+        more = Forgotten(
+            self.sessions | _with_their_places(traces, headers),
+            self.excluded | _with_their_places(excluded, headers),
+            dict(self.forks),
+            sorted({*self.stretches, *stretches}),
+        )
         for header in sorted(headers, key=lambda header: header["stamp"]):
             if not more.covers(header) and (until := more.inherited_until(header)):
-                more.forks[header["trace_id"]] = more.forks[_place(header)] = until
+                more.forks[header["trace_id"]] = more.forks[trace_id(header["place"])] = until
         return more
 
 
-def _place(header: dict[str, Any]) -> str:
-    return trace_id(header["place"])
+def _with_their_places(traces: Collection[str], headers: list[Header]) -> set[str]:
+    """Unless a file of the same name holds another session."""
+    places = {trace_id(h["place"]) for h in headers if h["trace_id"] in traces}
+    return {
+        *traces,
+        *places - {trace_id(h["place"]) for h in headers if h["trace_id"] not in traces},
+    }
 
 
-def _parent(header: dict[str, Any]) -> str:
+def _parent(header: Header) -> str:
     return trace_id(header.get("parent_place") or "")

@@ -59,11 +59,18 @@ _KEY = (
     r"[ _.-]?key"
 )
 _VARIANT = r"(?:[ _.-]?(?:v?\d+|prod\w*|dev|test|staging|live|old|new|value|string|base|data|id))?"
-_AS_FLAG_OR_SETTING = r"[ \t]+(?:is:? +)?"
-_OPERATOR = (
-    r"""[ "']*\]?(?:[ \t]*:[ \t]*&?(?:str|[sS]tring)[ \t]*=|(?: string)?[ \t]*(?::=|=>|[:=]))"""
-    r"""[ \t]*(?:\n\s*["']|[|>][-+]?\s+)?|[ "']*(?:,|/?>)?\s*["'<]?(?i:value)[ "']*[:=>][ \t]*"""
-    rf"""|>| *["'], *["']|\( *["']|{_AS_FLAG_OR_SETTING}"""
+#: The gaps are bounded, since Python's own engine runs this too.
+_GAP, _QUOTE = r"[ \t]{0,40}", r"""[ "']{0,8}"""
+_OPERATOR = "|".join(
+    [
+        # Perhaps with a type before it, or with the value on the next line.
+        rf"""{_QUOTE}\]?(?:: &?(?:str|[sS]tring) =|(?: string)?{_GAP}(?::=|=>|[:=])){_GAP}"""
+        r"""(?:\n\s{0,40}["']|[|>][-+]?\s{1,40})?""",
+        # A name, and then a `value`.
+        rf"""{_QUOTE}(?:,|/?>)?\s{{0,40}}["'<]?(?i:value){_QUOTE}[:=>]{_GAP}""",
+        # In XML, as a call's argument, after a flag, in a table or in a sentence.
+        rf""">|{_QUOTE}["'], {{0,8}}["']|\( {{0,8}}["']|[ \t]{_GAP}(?:is:? )?""",
+    ]
 )
 _NAMED = rf"(?i:(?:{_PASSWORD}|{_KEY}){_VARIANT})(?:{_OPERATOR})\S"
 _ASSIGNMENT = re.compile(rf"(?i:(?:({_PASSWORD})|{_KEY}){_VARIANT})({_OPERATOR})".encode())
@@ -122,18 +129,17 @@ def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool
         is_phrase = b" " in value and not is_password
         is_prose = operator in (b"", b"is") and not _LETTER_BY_DIGIT.search(value)
         return not (is_phrase or is_prose) and (is_password or is_variable or len(value) >= 8)
-    if is_variable:
-        return True
-    if not is_password or _ABOUT_A_SECRET.search(value) or b":" not in operator + b":" * is_quoted:
-        return False
-    return (
-        operator[-1:] in b":=>\"'" and bool(operator) and (is_quoted or _is_yaml(text, value, end))
+    return is_variable or (
+        is_password and _is_plain_password(text, operator, value, is_quoted, end)
     )
 
 
-def _is_yaml(text: bytes, value: bytes, end: int) -> bool:
-    """As in `password: hunter`, and not a type or a sentence."""
-    return bool(_LINE_ENDS.match(text, end)) and not re.match(rb"[A-Z]|str|bool|any|bytes", value)
+def _is_plain_password(text: bytes, operator: bytes, words: bytes, quoted: bool, end: int) -> bool:
+    """As in `password = "hunter"` or YAML's `password: hunter`, and not a type or a label."""
+    if _ABOUT_A_SECRET.search(words) or not operator.endswith((b":", b"=", b">", b'"', b"'")):
+        return False
+    ends_line = _LINE_ENDS.match(text, end) and not re.match(rb"[A-Z]|str|bool|any|bytes", words)
+    return quoted or bool(operator.endswith(b":") and ends_line)
 
 
 # A token that looks random
@@ -197,7 +203,7 @@ def _is_random_token(token: bytes, is_named: bool, is_near: bool, is_alone: bool
     runs = re.findall(rb"[A-Za-z0-9]+", token)
     if sum(len(run) for run in runs if is_hex(run) or run.isdigit()) > len(token) / 2:
         return is_named and len(token) >= 32 and b"/" not in token
-    longest = max(runs, key=len)
+    longest = max(runs, key=len, default=b"")
     if is_near or token.endswith(b"="):
         return len(longest) >= 9 and (_is_random(token, 0.36) or _is_random(longest, 0.45))
     return (

@@ -54,7 +54,7 @@ def _writer(journal: Path) -> psutil.Process | None:
     return None
 
 
-def seal(config: Config, journal: Path) -> list[int]:
+def seal(config: Config, journal: Path, keep: bool = True) -> list[int]:
     """Late events join the file that is already there. Returns the numbers of torn lines."""
     from replay.formats import recording as raw_events
 
@@ -68,13 +68,13 @@ def seal(config: Config, journal: Path) -> list[int]:
                 with sealed.open("rb") as file:
                     events |= {event.seq: event for event in raw_events.sealed_events(file)}
             if events:
-                _write(config, sealed, [events[seq] for seq in sorted(events)])
+                _write(config, sealed, [events[seq] for seq in sorted(events)], keep)
             if journal.stat().st_size == size:
                 journal.unlink()
     return sorted(set(torn))
 
 
-def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool = True) -> None:
+def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -> None:
     """Nothing of a forgotten session, and no content of an excluded one."""
     from replay.formats.recording import write_sealed
     from replay.privacy.gate import Gate
@@ -149,9 +149,13 @@ def erase(config: Config, content_of: Container[str] | None) -> int:
     for recording in recordings(config):
         is_meant = content_of is None or recording.trace_id in content_of
         is_kin = forgotten.covers(recording.header) or forgotten.is_parent_of(recording.header)
-        if recording.file.suffix == JOURNAL_SUFFIX:
-            still_open += is_kin or (is_meant and recording.has_content)
-        elif is_kin or is_meant:
+        if not (is_kin or is_meant):
+            continue
+        if recording.file.suffix == JOURNAL_SUFFIX and _writer(recording.file):
+            still_open += is_kin or recording.has_content
+        elif recording.file.suffix == JOURNAL_SUFFIX:
+            seal(config, recording.file, not is_meant)
+        else:
             with disk.locked(config.recordings / ".seal.lock", LOCK_SECONDS, "the recordings"):
                 _write(config, recording.file, list(_events_in(recording.file)), not is_meant)
     return still_open

@@ -1,12 +1,13 @@
 """Takes content and forgotten sessions out of a store, so that no file of it has them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import polars as pl
 
 from replay.model import events, spans
-from replay.privacy.forgotten import Forgotten
+from replay.model.columns import TEXT, filled_out
+from replay.privacy.exclusion import ERASED
+from replay.privacy.forgotten import Forgotten, Header
 from replay.privacy.names import safe_tool
 from replay.store.catalog import Catalog
 from replay.store.packing import copies_in, pack, rows_of
@@ -17,29 +18,65 @@ col = pl.col
 Rows = tuple[pl.DataFrame, list[Copy]]
 
 
-def headers_in(rows: pl.DataFrame) -> list[dict[str, Any]]:
+def headers_in(rows: pl.DataFrame) -> list[Header]:
     return rows.filter(kind="Session").to_dicts() if "stamp" in rows.columns else []
 
 
 def without_forgotten(forgotten: Forgotten, rows: pl.DataFrame, copies: list[Copy]) -> Rows:
-    """Their forks lose what they inherited, and the name of their parent."""
+    """Their forks lose what they inherited, and all that names their parent."""
     gone = {copy.id for copy in copies if copy.trace_id in forgotten.sessions}
+    gone.update(header["copy"] for header in headers_in(rows) if forgotten.covers(header))
     if "linked_trace_id" in rows.columns:
         gone.update(rows.filter(col("linked_trace_id").is_in(list(forgotten.sessions)))["copy"])
-    headers = headers_in(rows)
-    gone.update(header["copy"] for header in headers if forgotten.covers(header))
     rows = rows.filter(~col("copy").is_in(list(gone)))
-    cuts = {h["copy"]: time for h in headers if (time := forgotten.inherited_until(h))}
-    changed: set[int] = set()
-    if cuts:
-        until = col("copy").replace_strict(cuts, default=-1, return_dtype=pl.Int64)
-        inherited = (col("kind") != "Session") & (col("written") <= until).fill_null(False)
-        orphans = [header["copy"] for header in headers if forgotten.is_parent_of(header)]
-        changed = {*rows.filter(inherited)["copy"], *orphans}
-        names = [name for name in ("parent_place", "parent_session_id") if name in rows.columns]
-        rows = rows.filter(~inherited)
-        rows = rows.with_columns(pl.when(~col("copy").is_in(orphans)).then(name) for name in names)
-    return _renewed(rows, [copy for copy in copies if copy.id not in gone], changed, "cut")
+    copies = [copy for copy in copies if copy.id not in gone]
+    if not (headers := headers_in(rows)):
+        return rows, copies
+    inherited = _is_inherited(forgotten, rows, headers)
+    cut = set(rows.filter(inherited)["copy"])
+    orphans = [header for header in headers if forgotten.is_parent_of(header)]
+    rows = _without_names(forgotten, rows.filter(~inherited), cut, orphans)
+    return _renewed(rows, copies, cut | {header["copy"] for header in orphans}, "cut")
+
+
+def _is_inherited(forgotten: Forgotten, rows: pl.DataFrame, headers: list[Header]) -> pl.Expr:
+    def of_copy(times: dict[int, int | None]) -> pl.Expr:
+        return col("copy").replace_strict(times, default=None, return_dtype=pl.Int64)
+
+    is_copied = col("written") <= of_copy({h["copy"]: h["stamp"] for h in headers})
+    stamps = set(rows.filter(is_copied, kind="Step")["stamp"])
+    shown = (
+        (col("stamp") == stretch.first_reply).any().over("copy")
+        & col("stamp").is_between(stretch.start, stretch.end)
+        for stretch in forgotten.stretches
+        if stretch.first_reply in stamps
+    )
+    named = col("written") <= of_copy({h["copy"]: forgotten.inherited_until(h) for h in headers})
+    return ((col("kind") != "Session") & is_copied & pl.any_horizontal(named, *shown)).fill_null(
+        False
+    )
+
+
+def _without_names(
+    forgotten: Forgotten, rows: pl.DataFrame, cut: set[int], orphans: list[Header]
+) -> pl.DataFrame:
+    """A fork inherits its session's name too. That its parent was excluded must not be lost."""
+    if not (cut or orphans):
+        return rows
+    names = ("parent_place", "parent_session_id", "other_folders")
+    is_header = col("kind") == "Session"
+    is_orphan = col("copy").is_in([header["copy"] for header in orphans])
+    held_back = [header["copy"] for header in orphans if forgotten.has_excluded_parent(header)]
+    return (
+        filled_out(rows, dict.fromkeys(("text", *names), TEXT))
+        .with_columns(pl.when(~is_orphan).then(name) for name in names)
+        .with_columns(
+            text=pl.when(~(is_header & col("copy").is_in(list(cut)))).then("text"),
+            other_folders=pl.when(is_header, col("copy").is_in(held_back))
+            .then(pl.lit(ERASED))
+            .otherwise("other_folders"),
+        )
+    )
 
 
 def without_content(which: Callable[[Copy], bool], rows: pl.DataFrame, copies: list[Copy]) -> Rows:
