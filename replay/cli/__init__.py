@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from replay import __version__
 
+INTERRUPTED = "interrupted. The next run goes on from here"
 COMMANDS = {
     "upload": "Send the spans that the destination lacks",
     "report": "Sum up usage, cost and errors",
@@ -49,16 +51,26 @@ def main() -> int:
 
 
 def _end_gently_on_signals() -> None:
-    """As for Ctrl-C, so that requests under way get their replies. A hang-up may come twice."""
+    """The first lets requests under way get their replies. The second ends the run as a kill does.
+
+    Raising again would break into the clearing up. A hang-up may come twice, and mean it once.
+    """
     import signal
 
-    def hang_up(*_: object) -> None:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    def at_once(*_: object) -> None:
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"replay: {INTERRUPTED}\n".encode())
+        os._exit(130)
+
+    def gently(*_: object) -> None:
+        for number in heeded:
+            signal.signal(number, signal.SIG_IGN if number.name == "SIGHUP" else at_once)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        signal.signal(signal.SIGHUP, hang_up)
+    ending = (n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP"))
+    heeded = [number for number in ending if signal.getsignal(number) != signal.SIG_IGN]  # nohup
+    for number in heeded:
+        signal.signal(number, gently)
 
 
 def _run(command: str, arguments: argparse.Namespace) -> int:
@@ -90,5 +102,5 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
         console.complain(f"the store in REPLAY_HOME cannot be used: {error}")
         return 1
     except KeyboardInterrupt:
-        console.complain("interrupted. The next run goes on from here")
+        console.complain(INTERRUPTED)
         return 130

@@ -164,7 +164,8 @@ class Ledger:
             yield
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:  # an interrupted run may still have a thread in a query
+            self._db.close()
 
     @contextmanager
     def _writing(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
