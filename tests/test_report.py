@@ -132,7 +132,8 @@ def test_names_stay_text_everywhere(machine):
         machine.sessions
     )
     by = "--by", "model,tool,project"
-    for args in (["report", *by], ["report", "--errors"], ["show", "last"], ["upload", "--fields"]):
+    review = ["upload", "--fields", "--with-content"]
+    for args in (["report", *by], ["report", "--errors"], ["show", "last"], review):
         printed = machine.run(*args).stdout
         assert "\x1b" not in printed and "[bold]" in printed
     rows = list(csv.DictReader(io.StringIO(machine.run("report", *by, "--format", "csv").stdout)))

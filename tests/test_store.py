@@ -157,7 +157,7 @@ def test_a_path_covers_only_what_its_file_holds_now(machine, tmp_path):
 
 def test_text_that_is_taken_out_of_a_file_does_not_stay_with_its_call(machine, backend):
     Session().user().reply(1).user("pasted by mistake").reply(10).write(machine.sessions)
-    api.spans(with_content=True, config=machine.config)
+    api.export(output=machine.home / "out.zip", with_content=True, config=machine.config)
     Session().user().reply(1).write(machine.sessions)
     machine.send(with_content=True)
     assert backend.tokens == 11 and not any(b"by mistake" in p["body"] for p in backend.posts)
