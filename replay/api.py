@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Unpack
 
 from replay.config import Config
 from replay.deliver import backends
-from replay.deliver.options import RETRY_SECONDS, SET_ASIDE_CHOICES, SETTLE_MINUTES, UploadOptions
+from replay.deliver.options import (
+    RETRY_SECONDS,
+    SET_ASIDE_CHOICES,
+    SETTLE_MINUTES,
+    TRACES_CHOICES,
+    UploadOptions,
+)
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import AnyPath, Job, Options, Purpose, start
 from replay.output import check_output
@@ -92,6 +98,7 @@ def upload(
     *paths: AnyPath,
     to: str = backends.DEFAULT,
     destination: str | None = None,
+    traces: str | None = None,
     dry_run: bool = False,
     list_fields: bool = False,
     settle: float = SETTLE_MINUTES,
@@ -109,17 +116,16 @@ def upload(
     backend = backends.configured(to, _config_in(options))
     if not dry_run:
         backend.require_complete()
-    if set_aside not in (None, *SET_ASIDE_CHOICES):
-        raise UsageError(f"set_aside is {set_aside!r}. Accepted: {', '.join(SET_ASIDE_CHOICES)}")
     how = UploadOptions(
         destination=destination,
+        traces=_one_of("traces", traces, TRACES_CHOICES),
         settle=settle,
         retry_for=retry_for,
         include_live=include_live,
         same_account=same_account,
         read_back=read_back,
         resend=resend,
-        set_aside=set_aside,
+        set_aside=_one_of("set_aside", set_aside, SET_ASIDE_CHOICES),
         dry_run=dry_run,
         list_fields=list_fields,
     )
@@ -133,6 +139,7 @@ def verify(
     repair: bool = False,
     to: str = backends.DEFAULT,
     destination: str | None = None,
+    traces: str | None = None,
     settle: float = SETTLE_MINUTES,
     retry_for: float = RETRY_SECONDS,
     include_live: bool = False,
@@ -144,7 +151,8 @@ def verify(
 
     backend = backends.configured(to, _config_in(options))
     verifying.require_readable(backend)
-    how = UploadOptions(destination, settle, retry_for, include_live, same_account)
+    traces = _one_of("traces", traces, TRACES_CHOICES)
+    how = UploadOptions(destination, traces, settle, retry_for, include_live, same_account)
     with start(paths, options, "send" if repair else None) as job:
         return verifying.verify(job, backend, how, repair)
 
@@ -153,6 +161,7 @@ def export(
     *paths: AnyPath,
     output: AnyPath,
     otlp_json: bool = False,
+    traces: str | None = None,
     settle: float = SETTLE_MINUTES,
     **options: Unpack[Options],
 ) -> "Export":
@@ -160,8 +169,9 @@ def export(
     from replay.deliver import export as exporting
 
     check_output(target := _config_in(options).expanded(os.fspath(output)))
+    traces = _one_of("traces", traces, TRACES_CHOICES)
     with start(paths, options, "send") as job:
-        return exporting.export(job, target, otlp_json, settle)
+        return exporting.export(job, target, otlp_json, traces, settle)
 
 
 def forget(
@@ -179,6 +189,12 @@ def forget(
     _config_in(options)
     lists = {key: [v] if isinstance(v, str) else v for key, v in (where or {}).items()}
     return forgetting.forget(content, lists, options, confirm or (lambda _: True))
+
+
+def _one_of(name: str, value: str | None, accepted: Sequence[str]) -> str | None:
+    if value not in (None, *accepted):
+        raise UsageError(f"{name} is {value!r}. Accepted: {', '.join(accepted)}")
+    return value
 
 
 def _config_in(options: Options) -> Config:

@@ -16,6 +16,10 @@ FILE_KEYS = {
     "FI_OTLP_TIMEOUT_MS": "timeout_ms",
     "REPLAY_USER": "user",
 }
+KEY_VARIABLES = (
+    *("FI_API_KEY", "FI_SECRET_KEY", "PHOENIX_API_KEY", "LANGFUSE_SECRET_KEY"),
+    *("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"),
+)
 LIST_KEYS = ("exclude", "redact")
 _HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
 #: For each platform, the variable that names the data folder, and its place in the home folder.
@@ -74,7 +78,7 @@ class Config:
 
     @property
     def keys(self) -> list[str]:
-        return [key for name in ("FI_API_KEY", "FI_SECRET_KEY") if (key := self.get(name))]
+        return [key for name in KEY_VARIABLES if (key := self.get(name))]
 
     def _data_folder(self) -> Path:
         """The process's own user has one, also where a caller passes only some variables."""

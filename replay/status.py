@@ -34,14 +34,18 @@ Problem = tuple[str, str]
 LOW_DISK_BYTES = 10 << 20
 
 
-def status(config: Config, to: str, name: str | None, watcher: Watcher) -> dict[str, Any]:
+def status(
+    config: Config, to: str, name: str | None, traces: str | None, watcher: Watcher
+) -> dict[str, Any]:
     backend = backends.configured(to, config)
     slots = [slot_of(config, agent, project) for agent in AGENTS for project in (None, Path.cwd())]
     slots = [slot for slot in dict.fromkeys(slots) if slot.is_ours]
     problems = [*_recorder_problems(config, slots), *_setup_problems(config, backend)]
     result = None
     try:
-        result = api.upload(to=to, destination=name, dry_run=True, config=config, watcher=watcher)
+        result = api.upload(
+            to=to, destination=name, traces=traces, dry_run=True, config=config, watcher=watcher
+        )
         with Destination(config, backend, UploadOptions(name), watcher) as destination:
             problems += _delivery_problems(config, destination, result)
     except (ReplayError, OSError, sqlite3.OperationalError) as error:
@@ -112,7 +116,7 @@ def _setup_problems(config: Config, backend: Backend) -> Iterator[Problem]:
     if backend.missing:
         yield (
             f"Not set: {', '.join(backend.missing)}",
-            "Needed to upload only. Or add --to otlp",
+            "Needed to upload only. Or pick another backend with --to",
         )
     omp_sends_to = config.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or config.get(
         "OTEL_EXPORTER_OTLP_ENDPOINT"

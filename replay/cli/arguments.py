@@ -6,7 +6,7 @@ from replay.agents import AGENTS
 from replay.cli.console import Console
 from replay.config import Config
 from replay.deliver import backends
-from replay.deliver.options import RETRY_SECONDS, SETTLE_MINUTES
+from replay.deliver.options import RETRY_SECONDS, SETTLE_MINUTES, TRACES_CHOICES
 from replay.job import Options
 from replay.runtime.watcher import Watcher
 
@@ -59,6 +59,12 @@ def add_destination(parser: ArgumentParser) -> None:
     text = "the kind of backend (default: %(default)s)"
     parser.add_argument("--to", choices=backends.NAMES, default=backends.DEFAULT, help=text)
     parser.add_argument("--destination", metavar="NAME", help="use the ledger of this name")
+    add_traces(parser, "prompt for Phoenix, MLflow and Langfuse")
+
+
+def add_traces(parser: ArgumentParser, default: str) -> None:
+    text = f"one trace a session, or one a prompt (default: {default})"
+    parser.add_argument("--traces", choices=TRACES_CHOICES, help=text)
 
 
 def add_delivery(parser: ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from replay.render.text import name, plural
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sending(parser)
     arguments.add_format(parser, "bundle", "otlp-json")
+    arguments.add_traces(parser, "session")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="a path or a URL")
 
 
@@ -19,9 +20,12 @@ def run(args: Namespace) -> int:
         *args.paths,
         output=args.output,
         otlp_json=args.format == "otlp-json",
+        traces=args.traces,
         settle=args.settle,
         **arguments.options(args),
     )
+    if args.traces and args.format == "bundle":
+        console.tell("A bundle serves both shapes: give --traces to its upload.")
     code = console.tell_intake(done.intake)
     held = f"{plural(done.spans, 'span')} of {plural(done.sessions, 'session')}"
     lines = [f"{name(args.output)}: {held}, {'with' if done.content else 'no'} content"]

@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
             bundle = Bundle(file)
             if not (manifest := bundle.manifest):
                 raise Unreadable("not a replay bundle")
-            fields = fields_of(bundle.parts())
+            fields = fields_of(bundle.parts(), {})
     except Unreadable as error:
         raise Unreadable(f"{args.file}: {error}") from None
     if args.format == "json":

@@ -38,6 +38,7 @@ def run(args: Namespace) -> int:
     settings = installed if args.install else printed
     flags = ["--quiet", "--settings", str(settings), "--to", args.to]
     flags += [f"--destination={args.destination}"] if args.destination else []
+    flags += ["--traces", args.traces] if args.traces else []
     flags += ["--with-content"] if args.with_content else []
     scheduler = schedulers.KINDS[args.kind or schedulers.usual_kind(config)](config)
     job = schedulers.NightlyJob.of(flags, args.hour)

@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from replay.status import status
 
-    found = status(Config(), args.to, args.destination, console.Console())
+    found = status(Config(), args.to, args.destination, args.traces, console.Console())
     if args.format == "json":
         print(console.as_json(found))
         return 0

@@ -11,6 +11,11 @@ from replay.errors import ReplayError
 from replay.render.text import name, pairs, plural, whole
 from replay.schedule import last_run, pinned
 
+_LARGE = (
+    "over 1,000 spans, which newer Future AGI cannot open."
+    " --traces prompt splits the sessions that are not sent yet"
+)
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sending(parser)
@@ -42,6 +47,7 @@ def run(args: Namespace) -> int:
             *args.paths,
             to=args.to,
             destination=args.destination,
+            traces=args.traces,
             dry_run=dry_run,
             list_fields=args.fields,
             settle=args.settle,
@@ -99,9 +105,12 @@ def as_text(result: UploadResult) -> str:
         ("Changed", result.changed, "differ from what was sent, and are not sent again"),
         ("Left out", result.rejected_earlier, "rejected in an earlier run; see --set-aside"),
         ("Unsent", result.unsent, "left for the next run"),
+        ("Elsewhere", result.elsewhere, "of them are of sessions in another project"),
+        ("Large traces", result.large_traces, _LARGE),
         ("Excluded", result.excluded_sessions, "sessions that the config file keeps home"),
     ]
     lines += [(label, f"{count:,} ({meaning})") for label, count, meaning in rarer if count]
+    lines += [("Open", name(result.url))] if result.url else []
     if not result.fields:
         return pairs(lines)
     from replay.cli.inspect import fields_table

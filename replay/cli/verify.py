@@ -19,6 +19,7 @@ def run(args: Namespace) -> int:
         repair=args.repair,
         to=args.to,
         destination=args.destination,
+        traces=args.traces,
         settle=args.settle,
         retry_for=args.retry_for,
         include_live=args.include_live,

@@ -1,5 +1,5 @@
 """Takes spans off the machine: to a backend, or into a bundle.
 
-`upload` picks sessions (`select`), gives each span a state (`plan`) from the `ledger` and from what
-the backend says it has (`reconcile`), and sends those that are due (`send`).
+`upload` picks sessions (`select`), clears up what earlier requests left open (`reconcile`), gives
+each span a state from the `ledger` and the backend (`planner`), and sends what is due (`send`).
 """

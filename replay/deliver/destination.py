@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
@@ -83,6 +84,17 @@ class Destination(ExitStack):
         return Reader(self.backend, self.client, self.options.retry_for, self._watcher)
 
     @property
+    def page(self) -> str | None:
+        """Where a person can look at the project, once that has been found."""
+        project_id = self.reader.project_id if self.knows_project else None
+        return self.backend.page(project_id) if project_id else None
+
+    @property
+    def knows_project(self) -> bool:
+        """Whether a run looks the project up."""
+        return not self.options.dry_run and (self.reads_back or self.backend.sends_by_project_id)
+
+    @property
     def read_failure(self) -> TryLater | None:
         return self.reader.failure if self.reads_back else None
 
@@ -117,6 +129,16 @@ class Destination(ExitStack):
             " If it is another, give it a ledger of its own with --destination NAME"
         )
 
+    def inherit(self) -> None:
+        """Takes up what `--to otlp` has just sent to this address, under whichever ledger."""
+        backend = self.backend
+        if self.reads_back and "project_id" not in self.ledger.facts():
+            since = time.time() - backend.storing_seconds - backend.plain_otlp_seconds
+            for other in self._other_ledgers():
+                is_here = any(map(self._is_our_address, _places_of(other)))
+                if is_here and "project_id" not in other.facts():
+                    self.ledger.take_over(other, since)
+
     def confirm(self, up_to: int) -> None:
         """Makes the ledger this backend's, or raises. Requests after `up_to` are this run's."""
         if question := self.question():
@@ -125,8 +147,8 @@ class Destination(ExitStack):
         facts |= {name: self._secrets[name] for name in self._secrets.keys() - self._known.keys()}
         if self.reads_back:
             facts["project_id"] = self.reader.project_id
-            if self.ledger.facts().get("project_id") != facts["project_id"]:
-                self.ledger.distrust(up_to)
+            if (before := self.ledger.facts().get("project_id")) != facts["project_id"]:
+                self.ledger.distrust(up_to, 0 if before else self.backend.plain_otlp_seconds)
         self.ledger.remember(facts)
 
     def remember_secrets(self) -> None:
@@ -185,7 +207,7 @@ class Destination(ExitStack):
 
     def _other_ledgers(self) -> Iterator[Ledger]:
         """The latest used first. One that cannot be opened is its own destination's problem."""
-        files = set(self._own_file.parent.glob("*.sqlite")) - {self._own_file}
+        files = set(self._own_file.parent.glob("*.sqlite")) - {self._own_file, self.ledger.file}
         for file in sorted(files, key=os.path.getmtime, reverse=True):
             with suppress(ReplayError):
                 if (other := self.enter_context(closing(Ledger(file)))).has_deliveries():
@@ -194,8 +216,12 @@ class Destination(ExitStack):
     def _may_be_ours(self, theirs: Place) -> bool:
         ours = self._place
         is_our_project = theirs.project in (ours.project, _slug(ours.project))
-        same_port = ours.port == theirs.port or {ours.port, theirs.port} == {80, 443}
-        if not same_port or (self.backend.keeps_projects_apart and not is_our_project):
+        is_apart = self.backend.keeps_projects_apart and not is_our_project
+        return not is_apart and self._is_our_address(theirs)
+
+    def _is_our_address(self, theirs: Place) -> bool:
+        ours = self._place
+        if ours.port != theirs.port and {ours.port, theirs.port} != {80, 443}:
             return False
         return _slug(ours.host) == _slug(theirs.host) or bool(
             _addresses(ours.host) & _addresses(theirs.host)

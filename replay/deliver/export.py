@@ -20,6 +20,7 @@ from replay.output import open_output
 from replay.runtime import leftovers
 from replay.sources.discovery import is_url
 from replay.store.store import Intake
+from replay.trace.prompt_traces import NOTHING_SENT, shaped
 
 LINE_BYTES = 1_000_000
 
@@ -33,12 +34,19 @@ class Export(NamedTuple):
     content: bool
 
 
-def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
+def export(job: Job, target: str, as_otlp_json: bool, traces: str | None, settle: float) -> Export:
+    """A bundle holds the one table, from which an upload makes traces of either shape."""
     with leftovers.scratch_folder(job.store.folder) as scratch:
-        sorter, held_back, excluded = _Sorter(scratch), 0, 0
+        sorter, held_back, excluded, unsent_roots = _Sorter(scratch), 0, 0, 0
         stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
-            final = with_live_extension(batch.spans, stays).filter("final").select(*COLUMNS)
+            final = with_live_extension(batch.spans, stays)
+            if as_otlp_json:
+                final = shaped(final, NOTHING_SENT, traces == "prompt").filter("final")
+                final = final.select(*COLUMNS, *table.VIEW_SCHEMA)
+                unsent_roots += final.select((~table.is_sendable).sum()).item()
+            else:
+                final = final.filter("final").select(*COLUMNS)
             for spans in table.in_order(final):
                 sorter.add(without_untold_text(spans))
             held_back += batch.spans.height - final.height
@@ -55,13 +63,13 @@ def export(job: Job, target: str, as_otlp_json: bool, settle: float) -> Export:
             from replay.runtime import remote
 
             remote.put(local, target)
-    counts = manifest.sessions, manifest.spans, held_back, excluded
+    counts = manifest.sessions, manifest.spans - unsent_roots, held_back, excluded
     return Export(job.intake, *counts, manifest.content)
 
 
 def _json_lines(job: Job, parts: Iterable[pl.DataFrame]) -> Iterator[bytes]:
-    encoder = Encoder(True, project_resource(job.config))
-    for rest in encoder.encoded(parts, job.workers):
+    encoder = Encoder(True, project_resource(job.config), {})
+    for rest in encoder.encoded((part.filter(table.is_sendable) for part in parts), job.workers):
         while rest.height:
             yield encoder.body(line := first_request(rest, LINE_BYTES)) + b"\n"
             rest = rest[line.height :]

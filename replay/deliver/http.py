@@ -1,13 +1,14 @@
 """HTTP exchanges that are timed by their silence, and really end when they are given up."""
 
 import gzip
+import json
 import socket
 import ssl
 import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -19,8 +20,8 @@ import urllib3
 
 from replay import __version__
 from replay.config import Config
-from replay.deliver.backends.base import Backend
-from replay.deliver.replies import Busy, Denied, InDoubt, Reply, TooLarge
+from replay.deliver.backends.base import Backend, Query
+from replay.deliver.replies import JSON, Busy, Denied, InDoubt, Reply, TooLarge
 from replay.errors import ReplayError, cause
 from replay.runtime.watcher import Watcher
 
@@ -85,13 +86,18 @@ class Client:
         self._session.close()
 
     def post(self, body: bytes) -> Reply:
-        headers = {"Content-Type": self._backend.content_type}
+        headers = {"Content-Type": self._backend.content_type, **self._backend.project_headers}
         if self._backend.gzip:
             body, headers["Content-Encoding"] = gzip.compress(body, 1, mtime=0), "gzip"
         return self._exchange("POST", self._backend.url, "", _Body(body), headers=headers)
 
-    def get(self, path: str, query: Mapping[str, str | int]) -> Reply:
-        return self._exchange("GET", self._backend.read_url or "", path, _Body(b""), params=query)
+    def ask(self, path: str, query: Query, document: object = None) -> Reply:
+        """Of the read address. With a `document`, it is a POST."""
+        base = self._backend.read_url or ""
+        if document is None:
+            return self._exchange("GET", base, path, _Body(b""), params=query)
+        body, headers = _Body(json.dumps(document).encode()), {"Content-Type": JSON}
+        return self._exchange("POST", base, path, body, params=query, headers=headers)
 
     def _exchange(self, method: str, base: str, path: str, body: "_Body", **more: Any) -> Reply:
         """On a thread of its own, as no socket's timeout ends a reply that comes drop by drop."""

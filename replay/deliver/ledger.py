@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 FORMAT = 3
 #: `covers` is set for a root alone, and `again` for a span that was sent before. Entries of
-#: format 1 lack the second line.
+#: format 1 lack the second line, and those of format 2 its last column.
 COLUMNS = (
     *("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again"),
-    *("rules", "tokens", "response", "pool", "stands_for"),
+    *("rules", "tokens", "response", "pool", "stands_for", "prompt_trace_id"),
 )
 #: The statements that make each format of the one before. A new ledger goes through them all.
 _MIGRATIONS = {
@@ -223,10 +223,20 @@ class Ledger:
             number = _Row.of(rest).write(db, None, request.state, *facts, note="partly stored")
         return request._replace(id=number, spans=rest.height)
 
-    def distrust(self, up_to: int) -> None:
+    def take_over(self, other: "Ledger", since: float) -> None:
+        """Enters another ledger's latest requests, which may not be listed yet, as accepted."""
+        with self._writing() as db:
+            for request in other.requests(*DELIVERED, since=since):
+                row = _Row.of(other.spans_of(request.id))
+                row.write(db, None, State.ACCEPTED, request.at, on_its_way=request.on_its_way)
+
+    def distrust(self, up_to: int, on_its_way: float) -> None:
         """What it knows up to this request may be another project's, and is to be read again."""
         with self._writing() as db:
-            db.execute("UPDATE requests SET attempts = 0 WHERE id <= ?", [up_to])
+            db.execute(
+                "UPDATE requests SET attempts = 0, on_its_way = MAX(on_its_way, ?) WHERE id <= ?",
+                [on_its_way, up_to],
+            )
             for old, new in ((State.STORED, State.ACCEPTED), (State.REJECTED, State.DUE)):
                 db.execute("UPDATE requests SET state = ? WHERE state = ?", [new, old])
             db.execute("DELETE FROM requests WHERE state = ?", [State.LIVE])
@@ -258,7 +268,7 @@ class Ledger:
     def spans_of(self, request: int) -> "pl.DataFrame":
         import polars as pl
 
-        from replay.model.columns import WHOLE, filled_out
+        from replay.model.columns import TEXT, WHOLE, filled_out
         from replay.model.spans import IDENTITY_SCHEMA
 
         found = self._query("SELECT checksum, spans FROM blobs WHERE id = ?", request)
@@ -274,7 +284,7 @@ class Ledger:
                 spans.with_columns(rules=pl.lit(1, WHOLE), tokens=pl.lit(None, WHOLE)),
                 IDENTITY_SCHEMA,
             )
-        return spans[list(COLUMNS)]
+        return filled_out(spans, {"prompt_trace_id": TEXT})[list(COLUMNS)]
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
         """Each entry that may be of the same trace, call or pool, with its request's facts."""

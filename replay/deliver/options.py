@@ -5,11 +5,14 @@ from typing import NamedTuple
 SETTLE_MINUTES = 15
 RETRY_SECONDS = 600
 SET_ASIDE_CHOICES = ("resend", "dismiss")
+TRACES_CHOICES = ("session", "prompt")
 
 
 class UploadOptions(NamedTuple):
     #: Names the ledger in place of the address.
     destination: str | None = None
+    #: None is the backend's own default.
+    traces: str | None = None
     settle: float = SETTLE_MINUTES
     retry_for: float = RETRY_SECONDS
     include_live: bool = False

@@ -14,8 +14,11 @@ from replay.model.columns import looked_up
 from replay.selection import END_OF_TIME
 
 col = pl.col
+LARGE_TRACE_SPANS = 1000
 _PROMPT = ["trace_id", "prompt_index"]
+_NO_TRACE = pl.lit(None, pl.String)
 _SHARES_LIVE_IDS = table.agent_is(lambda agent: agent.shares_live_trace_ids)
+is_grown_root = col("again") & col("covers").is_not_null()
 
 
 def in_state(*states: State) -> pl.Expr:
@@ -37,6 +40,7 @@ def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
         digest=ids.digest,
         covers=pl.when(table.is_root).then(table.coverage),
         again=False,
+        prompt_trace_id=_NO_TRACE,
     )
 
 
@@ -133,6 +137,10 @@ def counts(
     others = spans.group_by("family").agg(
         pl.sum("changed", "sent_now"),
         unread=(col("unread") & in_state(State.DUE)).sum(),
+        elsewhere=(col("holder").is_not_null() & in_state(State.DUE)).sum(),
+        large=(
+            (col("covers") >= LARGE_TRACE_SPANS) & (in_state(State.DUE) | col("sent_now"))
+        ).sum(),
         sessions=col("trace_id").n_unique(),
     )
     for row in others.iter_rows(named=True):
@@ -143,8 +151,11 @@ def counts(
 def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
     """Ledger entries for what the backend has, though this ledger never sent it."""
     unsent = spans.filter(~in_state(State.LIVE, *DELIVERED), ~(table.is_root & col("again")))
-    found = stored.select("span_id", stored_start="start", others=pl.len().over("trace_id") - 1)
+    found = stored.select(
+        "span_id", stored_in="trace_id", stored_start="start", others=pl.len().over("trace_id") - 1
+    )
     same_id = unsent.join(found, on="span_id").with_columns(
+        prompt_trace_id=pl.when(col("stored_in") != col("trace_id")).then("stored_in"),
         start=pl.when(table.is_root).then(pl.coalesce("stored_start", "start")).otherwise("start"),
         covers=pl.when(table.is_root).then(pl.min_horizontal("covers", "others")),
     )
@@ -155,8 +166,10 @@ def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
         .drop("trace_id", "span_id")
         .join(foreign, on=["start", "tokens"])
     )
-    entries = same_id, same_call, _whole_summaries(spans, stored)
-    return pl.concat(found.select(COLUMNS) for found in entries)
+    others = pl.concat(
+        rows.select(COLUMNS) for rows in (same_call, _whole_summaries(spans, stored))
+    )
+    return pl.concat([same_id.select(COLUMNS), others.with_columns(prompt_trace_id=_NO_TRACE)])
 
 
 def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:

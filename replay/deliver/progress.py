@@ -86,8 +86,11 @@ class Progress:
             set_aside=set_aside,
             unchecked=seen["unread"],
             unsent=0 if dry_run else seen[State.DUE] + seen[State.DOUBT],
+            elsewhere=seen["elsewhere"],
+            large_traces=seen["large"],
             excluded_sessions=seen["excluded"] + unseen.excluded,
             read_back=self._destination.reads_back,
+            url=self._destination.page,
             warnings=self._destination.warnings,
         )
 

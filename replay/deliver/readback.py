@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from replay.deliver.backends.base import Backend, StoredSpan, Wanted
+from replay.deliver.backends.base import Backend, Elsewhere, Query, StoredSpan, Wanted
 from replay.deliver.http import Client, Result, patiently
 from replay.deliver.replies import BadKeys, Busy, Denied, InDoubt, Reply
 from replay.errors import ReplayError, TryLater
 from replay.runtime.watcher import Watcher
+from replay.selection import DAY_MS
 
 #: Past this, the fault is taken to be the backend's and not one read's.
 MAX_FAILURES_IN_A_ROW = 3
@@ -28,12 +29,25 @@ class Reader:
         self.project_id: str | None = None
         #: The first read that was given up.
         self.failure: TryLater | None = None
+        #: The holder of each trace that was found in another project.
+        self.elsewhere: dict[str, str] = {}
         self._failures = 0
+        days = backend.listed_days
+        #: That a span which began before this is not listed proves nothing.
+        self.lists_since = round(time.time() * 1000) - days * DAY_MS if days else 0
 
     def find_project(self) -> str | None:
         """Raises `TryLater` if the backend will not say."""
         self.project_id = self.project_id or self._ask(self._backend.find_project)
         return self.project_id
+
+    def make_project(self) -> bool:
+        """False if only a first span can make it."""
+        if not self._ask(self._backend.make_project):
+            return False
+        if not self.find_project():
+            raise ReplayError(f"{self._backend}: the project was made, but is not listed")
+        return True
 
     def await_project(self) -> str | None:
         """For a project that was just sent its first span."""
@@ -48,26 +62,34 @@ class Reader:
         for first in range(0, len(traces), at_once):
             some = traces[first : first + at_once]
             try:
-                stored += self._read(some)
+                found = self._of_project(partial(self._backend.read, traces=some)) or ()
             except TryLater:
                 unread.update(trace.trace_id for trace in some)
+                continue
+            stored += [span for span in found if isinstance(span, StoredSpan)]
+            self.elsewhere |= dict(trace for trace in found if isinstance(trace, Elsewhere))
         return stored, unread
+
+    def find_traces(self, stray: Wanted) -> set[str] | None:
+        """The traces that may hold these spans, or None if the backend will not say."""
+        try:
+            return self._of_project(partial(self._backend.find_traces, stray=stray)) or set()
+        except TryLater:
+            return None
 
     def give_up(self) -> None:
         self._failures = MAX_FAILURES_IN_A_ROW
 
-    def _read(self, traces: Sequence[Wanted]) -> list[StoredSpan]:
+    def _of_project(self, question: Callable[..., Result]) -> Result | None:
         if self.failure and self._failures >= MAX_FAILURES_IN_A_ROW:
             raise self.failure
-        if not self.project_id:
-            return []
-        return self._ask(partial(self._backend.read, project_id=self.project_id, traces=traces))
+        return self._ask(partial(question, project_id=self.project_id)) if self.project_id else None
 
     def _ask(self, question: Callable[..., Result]) -> Result:
         """A question may take many requests. A throttled one is repeated alone."""
         address = self._backend.address
         try:
-            answer = self._patiently(partial(question, self._get))
+            answer = self._patiently(partial(question, self._request))
         except BadKeys as error:
             raise ReplayError(f"{address}: {error}") from None
         except Denied as error:
@@ -85,10 +107,10 @@ class Reader:
         self._failures = 0
         return answer
 
-    def _get(self, path: str, query: Mapping[str, str | int]) -> Reply:
+    def _request(self, path: str, query: Query, document: object = None) -> Reply:
         def attempt() -> Reply:
             try:
-                reply = self._client.get(path, query)
+                reply = self._client.ask(path, query, document)
             except InDoubt as error:
                 raise (Denied if error.lasting else Busy)(str(error)) from None
             if reply.is_passing_failure:

@@ -6,21 +6,19 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from replay.deliver import plan
 from replay.deliver.backends.base import Wanted
 from replay.deliver.destination import Destination
-from replay.deliver.ledger import COLUMNS, Request, State
-from replay.deliver.live import Stay
-from replay.deliver.plan import among, in_state
+from replay.deliver.ledger import Request, State
+from replay.deliver.plan import among, is_grown_root
 from replay.deliver.readback import Reader
+from replay.model import spans as table
+from replay.model.columns import TEXT, WHOLE, typed
 from replay.runtime.watcher import Watcher
 
 col = pl.col
 REQUESTS_AT_A_TIME = 250
 MAX_ATTEMPTS = 2
-_STORED = {"trace_id": pl.String, "span_id": pl.String, "start": pl.Int64, "tokens": pl.Int64}
-_WANTED = ("trace_id", "span_id", "start", "end")
-_is_grown_root = col("again") & col("covers").is_not_null()
+NOTHING_STORED = pl.DataFrame(schema=typed(TEXT, "trace_id span_id") | typed(WHOLE, "start tokens"))
 
 
 def reconcile(
@@ -48,13 +46,16 @@ def _read_back(
     """A listed span is stored. One that is not listed is missing once it can no longer arrive."""
     storing, now = destination.backend.storing_seconds, time.time()
     waiting = [request._replace(at=min(request.at, now)) for request in requests]
-    has_waited, gaps = False, 0
+    has_waited, moved_at, gaps = False, 0.0, 0
     while True:
         looking, waiting = waiting, []
         with watcher.stage("Reading back", len(looking)) as advance:
             for first in range(0, len(looking), REQUESTS_AT_A_TIME):
                 some, began = looking[first : first + REQUESTS_AT_A_TIME], time.time()
                 stored, absent, unread = _sorted_by_reading(destination, some)
+                if stored and has_waited:  # a queue is draining, and the rest may be behind in it
+                    moved_at = began
+                absent = [r._replace(at=max(r.at, moved_at - r.on_its_way)) for r in absent]
                 waiting += [r for r in absent if began < r.at + r.on_its_way + storing]
                 missing = [r for r in absent if began >= r.at + r.on_its_way + storing]
                 gaps += sum(request.spans for request in missing)
@@ -93,12 +94,14 @@ def _sorted_by_reading(
         )
         for request in requests
     )
-    listed, unread_traces = read(destination.reader, spans.with_columns(end="start"))
+    listed, unread_traces = read(destination.reader, spans.with_columns(table.sent_in, end="start"))
     # A root that is listed may be the one sent before it, unless it came with something new.
     is_listed = among("span_id", listed)
-    has_arrived = col("is_sure") | (is_listed & ~_is_grown_root).any().over("request")
+    is_too_old = col("start") < destination.reader.lists_since
+    has_arrived = col("is_sure") | (is_listed & ~is_grown_root).any().over("request")
     spans = spans.with_columns(
-        found=is_listed & has_arrived, unread=col("trace_id").is_in(unread_traces)
+        found=(is_listed & has_arrived) | (col("is_sure") & is_too_old),
+        unread=table.sent_in.is_in(unread_traces),
     )
     lacking = spans.filter((~col("found")).any().over("request"))
     incomplete = lacking.partition_by("request", as_dict=True)
@@ -118,95 +121,11 @@ def _sorted_by_reading(
 
 
 def read(reader: Reader, spans: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-    """What the backend has of these spans' traces, and the traces that could not be read."""
-    traces = spans.group_by("trace_id").agg(pl.min("start"), pl.max("end"), col("span_id").unique())
-    stored, unread = reader.read([*map(Wanted._make, traces.sort("start", "trace_id").iter_rows())])
-    return pl.DataFrame(stored, _STORED, orient="row").unique("span_id"), sorted(unread)
-
-
-class Planner:
-    """Gives each span its `state`, and marks the families that wait for a read as `unread`.
-
-    It serves one pass, whose batches share no span, so its own requests need not be looked up.
-    """
-
-    def __init__(
-        self,
-        destination: Destination,
-        reader: Reader | None,
-        stays: list[Stay] | None,
-        earlier: int,
-    ) -> None:
-        self._ledger, self._include_live = destination.ledger, destination.options.include_live
-        self._reader, self._stays, self._earlier = reader, stays, earlier
-        self._up_to = self._ledger.last_request()
-
-    def for_upload(self, spans: pl.DataFrame, resend: bool) -> pl.DataFrame:
-        """Only what is due is read. A resend forgets what earlier runs sent."""
-        spans, history = self._with_history(spans)
-        if resend:
-            history = plan.forgetting(history, col("request") <= self._earlier)
-        planned = self._with_states(spans, history)
-        if not self._reader:
-            return self._with_live(planned, [], [])
-        wanted = planned.filter(in_state(State.DUE), ~_is_grown_root)
-        stored, unread = read(self._reader, wanted)
-        planned = self._with_findings(spans, planned, history, stored, adopt=not resend)
-        return self._with_live(planned, wanted["trace_id"].unique().to_list(), unread)
-
-    def for_verify(self, spans: pl.DataFrame, repair: bool) -> pl.DataFrame:
-        """Everything is read, and the ledger is not believed about a span that is not `listed`.
-
-        A repair enters that in the ledger, so that the next upload finishes one that fails.
-        """
-        assert self._reader
-        spans, history = self._with_history(spans)
-        claimed = plan.bearing_on(spans, plan.standing(history))
-        ours = self._with_states(spans, history).filter("final").select(_WANTED)
-        wanted = pl.concat([ours, claimed.with_columns(end="start").select(_WANTED)])
-        stored, unread = read(self._reader, wanted)
-        is_missing = among("span_id", wanted) & ~among("span_id", stored)
-        is_missing &= ~col("trace_id").is_in(unread)
-        if repair and (lost := claimed.filter(is_missing)).height:
-            self._ledger.enter((State.DUE, part) for part in lost.partition_by("trace_id"))
-            self._ledger.mark_none_complete()
-        history = plan.forgetting(history, is_missing)
-        planned = self._with_findings(spans, self._with_states(spans, history), history, stored)
-        planned = self._with_live(planned, ours["trace_id"].unique().to_list(), unread)
-        return planned.with_columns(listed=among("span_id", stored))
-
-    def _with_history(self, spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-        spans = plan.with_ledger_columns(spans)
-        return spans, self._ledger.history(spans, self._up_to)
-
-    def _with_states(self, spans: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:
-        return plan.with_states(spans, history, self._include_live, self._earlier)
-
-    def _with_findings(
-        self,
-        spans: pl.DataFrame,
-        planned: pl.DataFrame,
-        history: pl.DataFrame,
-        stored: pl.DataFrame,
-        adopt: bool = True,
-    ) -> pl.DataFrame:
-        """Enters what the backend has although this ledger never sent it, and plans again."""
-        if stored.is_empty():
-            return planned
-        live = plan.seen_live(planned, stored, history)
-        findings = {} if self._include_live else {State.LIVE: live}
-        if adopt:
-            others = planned.join(live, on="span_id", how="anti")
-            findings[State.STORED] = plan.adopted(others, stored)
-        found = [(state, entries.select(COLUMNS)) for state, entries in findings.items()]
-        self._ledger.enter(
-            (state, part) for state, entries in found for part in entries.partition_by("trace_id")
-        )
-        entered = [entries.with_columns(state=pl.lit(state.value)) for state, entries in found]
-        return self._with_states(spans, pl.concat([history, *entered], how="diagonal"))
-
-    def _with_live(self, spans: pl.DataFrame, asked: list[str], unread: list[str]) -> pl.DataFrame:
-        """A call may be stored in any trace of its family, so the whole family waits."""
-        waiting = spans.filter(col("trace_id").is_in(unread)) if unread else None
-        spans = spans.with_columns(unread=False if waiting is None else among("family", waiting))
-        return spans if self._stays is None else plan.with_presumed_live(spans, self._stays, asked)
+    """What the backend has of the traces they are `sent_in`, and those that could not be read."""
+    traces = spans.group_by("sent_in").agg(pl.min("start"), pl.max("end"), col("span_id").unique())
+    stored, unread = reader.read(
+        [Wanted(*row) for row in traces.sort("start", "sent_in").iter_rows()]
+    )
+    return pl.DataFrame(stored, NOTHING_STORED.schema, orient="row").unique("span_id"), sorted(
+        unread
+    )

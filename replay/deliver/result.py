@@ -36,9 +36,15 @@ class UploadResult(NamedTuple):
     unchecked: int = 0
     #: Due, but left for the next run.
     unsent: int = 0
+    #: Those of them whose sessions another project of the backend holds.
+    elsewhere: int = 0
+    #: Sessions of over 1,000 spans that this run sent to as one trace.
+    large_traces: int = 0
     excluded_sessions: int = 0
     requests: int = 0
     read_back: bool = False
+    #: Where a person can look at the project.
+    url: str | None = None
     #: What a change of settings has meant. They are told even to someone who asked for quiet.
     warnings: tuple[str, ...] = ()
     #: With the intake's, what keeps `exit_code` from being 0.

@@ -12,11 +12,12 @@ from replay.deliver import plan
 from replay.deliver.destination import Destination
 from replay.deliver.ledger import Request, State
 from replay.deliver.plan import in_state
+from replay.deliver.planner import Planner
 from replay.deliver.progress import Progress
-from replay.deliver.reconcile import Planner, reconcile
+from replay.deliver.reconcile import reconcile
 from replay.deliver.result import UploadResult
 from replay.deliver.select import outgoing
-from replay.deliver.send import Sender
+from replay.deliver.send import Sender, first_trace
 from replay.errors import ReplayError, TryLater
 from replay.job import Job
 from replay.model import spans as table
@@ -35,6 +36,8 @@ class Run:
         self._oldest_due = math.inf
         #: How many spans reconciling has put into each state.
         self._found: Counter[State] = Counter()
+        #: The sessions that each other project of the backend holds.
+        self._elsewhere: dict[str, set[str]] = {}
         self.sender = Sender(job, destination, progress.moved)
 
     def upload(self) -> UploadResult:
@@ -43,7 +46,8 @@ class Run:
         try:
             if self._options.dry_run:
                 lists = self._options.list_fields
-                fields = fields_of(spans if lists else spans.clear() for spans in self._due_spans())
+                due = (spans if lists else spans.clear() for spans in self._due_spans())
+                fields = fields_of(due, self._backend.call_attributes())
             else:
                 self._deliver()
         except ReplayError as error:
@@ -70,6 +74,12 @@ class Run:
 
     def problems(self) -> Iterator[str]:
         yield from dict.fromkeys(self.sender.problems)
+        for holder, sessions in self._elsewhere.items():
+            yield (
+                f"{len(sessions):,} sessions were not sent: {self._backend.title} has them in"
+                f" {holder}, and lets no other take them. Upload to that one, delete them there,"
+                " or leave them out with --since"
+            )
         if count := self._found[State.REJECTED]:
             yield (
                 f"{count:,} spans were accepted twice, and never stored. Check the backend's"
@@ -80,18 +90,27 @@ class Run:
             yield (
                 f"{count:,} spans are set aside: they were sent twice, and no reply said whether"
                 f" they were stored ({self._ledger.last_note(State.SET_ASIDE)}). Look for span"
-                f" {latest['span_id'][-1]} of trace {latest['trace_id'][-1]}. If it is missing,"
+                f" {latest['span_id'][-1]} of trace {first_trace(latest[-1:])}. If it is missing,"
                 " upload with `--set-aside resend`, or else with `--set-aside dismiss`"
             )
 
     def connect(self, may_send: bool = True) -> bool:
         """Makes sure that the ledger is this project's. False if there is no such project yet."""
         destination = self._destination
-        is_unlisted = destination.reads_back and not destination.reader.find_project()
+        is_unlisted = destination.knows_project and not destination.reader.find_project()
         if is_unlisted and not (may_send and self._make_project()):
             return False
+        if not self.sender.requests:
+            destination.inherit()
+            self._earlier = self._ledger.last_request()
         destination.confirm(self._earlier)
         return True
+
+    def sendable(self, due: pl.DataFrame) -> pl.DataFrame:
+        """Leaves out what waits for a read, and takes note of what another project holds."""
+        for holder, session in due.select("holder", "trace_id").drop_nulls().unique().iter_rows():
+            self._elsewhere.setdefault(holder, set()).add(session)
+        return due.filter(~pl.col("unread"), pl.col("holder").is_null())
 
     def reconcile(self, requests: list[Request], deadline: float = math.inf) -> Counter[State]:
         found = reconcile(self._destination, requests, self._job.watcher, deadline)
@@ -162,7 +181,7 @@ class Run:
         for batch in outgoing(self._job, progress.unfinished(), options.settle, "Uploading"):
             spans = planner.for_upload(batch.spans, options.resend)
             progress.planned(plan.counts(spans, batch.families, batch.excluded), batch.out_of_range)
-            due = spans.filter(in_state(State.DUE), ~pl.col("unread"))
+            due = self.sendable(spans.filter(in_state(State.DUE)))
             oldest = due.select(pl.col("start").filter(~pl.col("again")).min()).item()
             self._oldest_due = min(self._oldest_due, oldest or math.inf)
             if due["was_tried"].any() and not self._destination.reads_back:
@@ -172,15 +191,20 @@ class Run:
         yield from last_attempts
 
     def _make_project(self) -> bool:
-        """Sends one root, which has no usage to double, and waits for its project to be listed.
+        """Asks for it, or else sends one root, which has no usage to double, and waits.
 
         A project of another workspace takes spans too, but is never listed.
         """
+        if self._destination.reader.make_project():
+            return True
         planner, sender = self.planner(), self.sender
         batches = outgoing(self._job, self._job.families(), self._options.settle, "Uploading")
         planned = (planner.for_upload(batch.spans, resend=True) for batch in batches)
-        roots = (spans.filter(table.is_root, in_state(State.DUE)) for spans in planned)
-        root = next((found.sort("start").head(1) for found in roots if found.height), None)
+        is_root = table.is_root | (pl.col("by_prompt") & pl.col("prompt_parent_id").is_null())
+        roots = (spans.filter(is_root, in_state(State.DUE)) for spans in planned)
+        root = next(
+            (found.sort(table.is_chat, "start").head(1) for found in roots if found.height), None
+        )
         if root is None:
             return False
         self._is_first, self._oldest_due = True, root["start"][0]

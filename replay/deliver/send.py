@@ -17,6 +17,7 @@ from replay.deliver.pacing import CONNECTIONS, SLOW_BYTES_A_SECOND, Pacer, Windo
 from replay.deliver.replies import JSON, Busy, Denied, InDoubt, Refused, TooLarge
 from replay.errors import ReplayError, TryLater
 from replay.job import Job
+from replay.model import spans as table
 from replay.otlp.encoder import Encoder, first_request, size_of
 from replay.selection import DAY_MS
 
@@ -35,7 +36,9 @@ class Sender:
         self._job, self._destination, self._on_outcome = job, destination, on_outcome
         self._backend, self._ledger = backend, ledger = destination.backend, destination.ledger
         self._client = destination.client
-        self._encoder = Encoder(backend.content_type == JSON, backend.resource)
+        self._encoder = Encoder(
+            backend.content_type == JSON, backend.resource, backend.call_attributes()
+        )
         self._window, self._pacer = Window(backend), None
         if backend.pace:
             recent = ledger.requests(*State, since=time.time() - backend.pace.seconds)
@@ -99,10 +102,10 @@ class Sender:
         """Runs of spans that may share a request."""
         keys = [pl.col("was_tried")]
         if self._backend.one_trace_a_request:
-            keys.append(pl.col("trace_id"))
+            keys.append(table.sent_in)
         if pace := self._backend.pace:
-            nth_day = (pl.col("start") // DAY_MS).rle_id().over("trace_id")
-            keys += [pl.col("trace_id").alias("paced"), nth_day // pace.days]
+            nth_day = (pl.col("start") // DAY_MS).rle_id().over(table.sent_in)
+            keys += [table.sent_in.alias("paced"), nth_day // pace.days]
         first = 0
         for count in spans.select(pl.struct(keys).rle().struct.field("len")).to_series():
             yield spans[first : (first := first + count)]
@@ -254,7 +257,7 @@ class Sender:
             if count := min(rejection.spans, request.height):
                 self.partly_rejected += count
                 self.problems.append(
-                    f"{count} of {request.height} spans sent with trace {request['trace_id'][0]}"
+                    f"{count} of {request.height} spans sent with trace {first_trace(request)}"
                     f" were rejected: {rejection.reason or 'no reason given'}"
                 )
             elif rejection.reason:
@@ -304,8 +307,12 @@ class Sender:
         self._ledger.enter([(State.REJECTED, span)], reason)
         self.rejected += 1
         self._on_outcome(span["family"].to_list(), State.REJECTED)
-        ids = f"span {span['span_id'][0]} of trace {span['trace_id'][0]}"
+        ids = f"span {span['span_id'][0]} of trace {first_trace(span)}"
         self.problems.append(f"{ids} was rejected: {reason}")
+
+
+def first_trace(spans: pl.DataFrame) -> str:
+    return str(spans.head(1).select(table.sent_in).item())
 
 
 def _days(spans: pl.DataFrame) -> set[int]:

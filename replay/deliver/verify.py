@@ -74,7 +74,7 @@ class _Check:
             error = stopped
         error = error or self._destination.reader.failure
         repaired = sender.accepted - sender.partly_rejected
-        problems += [*dict.fromkeys(sender.problems), *([str(error)] if error else [])]
+        problems += [*self._run.problems(), *([str(error)] if error else [])]
         failed = counts["missing"] > repaired or bool(intake.problems)
         return Verification(
             destination=str(self._destination.backend),
@@ -143,4 +143,4 @@ class _Check:
             self._counts.update(totals, sessions=sessions.height)
             gaps = sessions.filter(pl.col("missing") + pl.col("unknown") > 0)
             self._gaps += [Gap(*row[: len(Gap._fields)]) for row in gaps.iter_rows()]
-            yield spans.filter(due)
+            yield self._run.sendable(spans.filter(due))

@@ -63,9 +63,18 @@ IDENTITY_SCHEMA = pl.Schema(
 #: known. It is null from a bundle.
 LOCAL_SCHEMA = pl.Schema({"family": WHOLE, "cwd": TEXT, "folders": TEXT, "final": FLAG})
 FULL_SCHEMA = pl.Schema(SCHEMA | IDENTITY_SCHEMA | LOCAL_SCHEMA)
+#: Where a span stands if its session goes out `by_prompt`. `own_trace_id` is where it would stand
+#: had its prompt gone out with no parent at hand.
+VIEW_SCHEMA = pl.Schema(
+    {"by_prompt": FLAG}
+    | typed(TEXT, "prompt_trace_id prompt_parent_id own_trace_id top_session_id")
+)
 
 is_root = pl.col("kind") == "session"
 is_chat = pl.col("kind") == "chat"
+#: The trace that a destination has a span in. `trace_id` stays its session's.
+sent_in = pl.coalesce("prompt_trace_id", "trace_id").alias("sent_in")
+is_sendable = ~(is_root & pl.col("by_prompt"))
 total_tokens = pl.sum_horizontal(TOKENS)
 input_tokens = pl.sum_horizontal(TOKENS[:3])
 #: A program that embeds Pi stores its delivery notes as replies of these. They made no request.
@@ -94,13 +103,15 @@ def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
     return (outdated & (imported | delivery_note | summary)).fill_null(False)
 
 
-def in_order(spans: pl.DataFrame, at_a_time: int = 45_000) -> Iterator[pl.DataFrame]:
-    """Session by session, oldest first. A session is cut only if it is larger than a slice.
+def in_order(
+    spans: pl.DataFrame, at_a_time: int = 45_000, trace: str | pl.Expr = "trace_id"
+) -> Iterator[pl.DataFrame]:
+    """Trace by trace, oldest first. A trace is cut only if it is larger than a slice.
 
     Only a slice is ever sorted whole: sorting fills in the empty cells, which are most of them.
     """
     depth = pl.col("kind").cast(pl.Enum(KINDS))
-    keys = spans.select("trace_id", "start", depth, "span_id").rechunk().with_row_index()
+    keys = spans.select("start", depth, "span_id", trace_id=trace).rechunk().with_row_index()
     keys = keys.sort(pl.min("start").over("trace_id"), "trace_id", "start", "kind", "span_id")
     traces, start = keys["trace_id"].rle_id(), 0
     while start < spans.height:

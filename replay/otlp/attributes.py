@@ -1,12 +1,13 @@
 """How the spans table is told in OTLP. Names and types follow Future AGI's live extensions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import polars as pl
 
 from replay.agents import AGENTS
 from replay.model import spans as table
+from replay.model.columns import filled_out
 
 Attributes = dict[str, pl.Expr]
 col, lit = pl.col, pl.lit
@@ -42,15 +43,16 @@ def _error_type(name: str) -> Attributes:
 _is_priced = col("cost") > 0
 _is_json = col("input").str.json_path_match("$").is_not_null()
 _EVERY_SPAN: Attributes = {
-    "session.id": col("session_id"),
-    "gen_ai.conversation.id": col("session_id"),
+    "session.id": pl.coalesce("top_session_id", "session_id"),
+    "gen_ai.conversation.id": pl.coalesce("top_session_id", "session_id"),
+    "replay.subagent.session.id": _if(
+        col("top_session_id") != col("session_id"), col("session_id")
+    ),
     "user.id": col("user"),
     "replay.timing": _if(col("estimated"), "estimated"),
 }
 _BOTH_AGENTS: dict[str, Attributes] = {
     "session": {
-        "gen_ai.operation.name": lit("invoke_agent"),
-        "replay.parent.session.id": col("parent_session_id"),
         "replay.unmetered.times": col("unmetered_times"),
         **_content("input"),
         **_content("output"),
@@ -96,7 +98,6 @@ _USAGE: Attributes = {
 def _totals(agent: str) -> Attributes:
     """Under the agent's own names: a standard usage key here would be summed a second time."""
     return {
-        "gen_ai.agent.name": lit(AGENTS[agent].service),
         f"{agent}.prompt.count": col("prompt_count"),
         f"{agent}.turn.count": col("turn_count"),
         f"{agent}.llm.count": col("chat_count"),
@@ -104,15 +105,24 @@ def _totals(agent: str) -> Attributes:
         f"{agent}.usage.input_tokens": col("session_input_tokens"),
         f"{agent}.usage.output_tokens": col("session_output_tokens"),
         f"{agent}.usage.cost": _nonzero(col("session_cost")),
+    }
+
+
+def _identity(agent: str) -> Attributes:
+    """For the spans of kind AGENT: a session, or else each of its prompts."""
+    return {
+        "gen_ai.operation.name": lit("invoke_agent"),
+        "gen_ai.agent.name": lit(AGENTS[agent].service),
+        "replay.parent.session.id": col("parent_session_id"),
         f"{agent}.mode": col("mode"),
         f"{agent}.cwd": col("workdir"),
     }
 
 
 _PI: dict[str, Attributes] = {
-    "session": {
-        **_totals("pi"),
-        **_error_type("PromptError"),
+    "session": {**_totals("pi"), **_error_type("PromptError")},
+    "agent": {
+        **_identity("pi"),
         "pi.version": col("version"),
         "pi.session.start_reason": col("start_reason"),
         "pi.session.parent": _if(col("forked"), "true"),
@@ -163,9 +173,9 @@ def _of_main_agent(name: str, value: str | int) -> pl.Expr:
 
 
 _OMP: dict[str, Attributes] = {
-    "session": {
-        **_totals("omp"),
-        "omp.tool.error.count": col("tool_error_count"),
+    "session": {**_totals("omp"), "omp.tool.error.count": col("tool_error_count")},
+    "agent": {
+        **_identity("omp"),
         "omp.agent.kind": pl.coalesce(_if(col("subagent"), "sub"), lit("main")),
         "omp.agent.id": _of_main_agent("agent_id", "Main"),
         "omp.agent.name": _of_main_agent("agent_name", "main"),
@@ -219,19 +229,21 @@ span_name = (
 )
 
 
-def attributes_of(agent: str, kind: str) -> Attributes:
-    kinds = dict.fromkeys(
-        ("fi.span.kind", "gen_ai.span.kind", "openinference.span.kind"), lit(SPAN_KINDS[kind])
-    )
-    return kinds | _EVERY_SPAN | _BOTH_AGENTS[kind] | _ATTRIBUTES[agent][kind]
+def attributes_of(agent: str, kind: str, by_prompt: bool = False) -> Attributes:
+    is_agent = kind == "session" or (by_prompt and kind == "prompt")
+    keys = "fi.span.kind", "gen_ai.span.kind", "openinference.span.kind"
+    kinds = dict.fromkeys(keys, lit("AGENT" if is_agent else SPAN_KINDS[kind]))
+    identity = _ATTRIBUTES[agent]["agent"] if is_agent else {}
+    return kinds | _EVERY_SPAN | identity | _BOTH_AGENTS[kind] | _ATTRIBUTES[agent][kind]
 
 
 def _fields_of(agent: str, kind: str) -> Attributes:
     status = _STATUS[agent]
     details = col(_ERROR_TEXT[agent, kind]) if (agent, kind) in _ERROR_TEXT else lit(None)
     return {
-        **{name: col(name) for name in ("trace_id", "span_id", "parent_span_id")},
-        **{name: col(name) for name in ("linked_trace_id", "linked_span_id")},
+        "trace_id": table.sent_in,
+        "parent_span_id": pl.when("by_prompt").then("prompt_parent_id").otherwise("parent_span_id"),
+        **{name: col(name) for name in ("span_id", "linked_trace_id", "linked_span_id")},
         "name": span_name,
         "kind": lit(_CHAT_KIND[agent] if kind == "chat" else INTERNAL),
         "start": col("start") * 1_000_000,
@@ -241,24 +253,36 @@ def _fields_of(agent: str, kind: str) -> Attributes:
     }
 
 
-def told(spans: pl.DataFrame) -> Iterator[tuple[pl.Series, pl.DataFrame, pl.DataFrame]]:
-    """For each agent and kind: the row numbers, OTLP's own span fields, and the attributes."""
-    numbered = spans.select("agent", "kind").with_row_index()
-    for (agent, kind), rows in numbered.group_by("agent", "kind", maintain_order=True):
-        used = spans[_columns_told(agent, kind)][rows["index"]]
-        present = [column for column in used.select(**attributes_of(agent, kind)) if column.count()]
+def told(
+    spans: pl.DataFrame, of_calls: Mapping[str, pl.Expr]
+) -> Iterator[tuple[pl.Series, pl.DataFrame, pl.DataFrame]]:
+    """For each agent and kind: the row numbers, OTLP's own span fields, and the attributes.
+
+    `of_calls` are the attributes that one backend wants on LLM spans, made of the same columns.
+    """
+    spans = filled_out(spans, table.VIEW_SCHEMA)
+    groups = spans.select("agent", "kind", "by_prompt")
+    for (agent, kind, by_prompt), rows in groups.with_row_index().group_by(
+        groups.columns, maintain_order=True
+    ):
+        used = spans[_columns_told(agent, kind, by_prompt)][rows["index"]]
+        attributes = {
+            **attributes_of(agent, kind, by_prompt),
+            **(of_calls if kind == "chat" else {}),
+        }
+        present = [column for column in used.select(**attributes) if column.count()]
         yield rows["index"], used.select(**_fields_of(agent, kind)), pl.DataFrame(present)
 
 
 @cache
-def _columns_told(agent: str, kind: str) -> list[str]:
-    values = (attributes_of(agent, kind) | _fields_of(agent, kind)).values()
+def _columns_told(agent: str, kind: str, by_prompt: bool) -> list[str]:
+    values = (attributes_of(agent, kind, by_prompt) | _fields_of(agent, kind)).values()
     return sorted({name for value in values for name in value.meta.root_names()})
 
 
 def without_untold_text(spans: pl.DataFrame) -> pl.DataFrame:
     """Blank the text that an agent's spans never show, so that a bundle holds no more."""
-    shown = {a: {name for kind in table.KINDS for name in _columns_told(a, kind)} for a in AGENTS}
+    shown = {a: {n for kind in table.KINDS for n in _columns_told(a, kind, False)} for a in AGENTS}
     return spans.with_columns(
         pl.when(col("agent").is_in([agent for agent in AGENTS if name in shown[agent]])).then(name)
         for name, dtype in table.SCHEMA.items()

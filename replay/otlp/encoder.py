@@ -9,15 +9,15 @@ import polars as pl
 from replay.agents import AGENTS
 from replay.model import spans as table
 from replay.otlp import otlp_json, protobuf
-from replay.otlp.attributes import told
+from replay.otlp.attributes import Attributes, told
 from replay.runtime.workers import Workers
 
 
 class Encoder:
     """A request is a slice of what `encoded` yields."""
 
-    def __init__(self, as_json: bool, resource: Mapping[str, str]) -> None:
-        self._as_json, self._encoding = as_json, _encoding(as_json)
+    def __init__(self, as_json: bool, resource: Mapping[str, str], of_calls: Attributes) -> None:
+        self._as_json, self._encoding, self._of_calls = as_json, _encoding(as_json), of_calls
         self._envelopes = {
             name: self._encoding.envelope({"service.name": agent.service, **resource}, "replay")
             for name, agent in AGENTS.items()
@@ -26,9 +26,11 @@ class Encoder:
     def encoded(
         self, batches: Iterable[pl.DataFrame], workers: Workers, keep: Sequence[str] = ()
     ) -> Iterator[pl.DataFrame]:
-        """Oldest session first: the columns to `keep`, beside each span's bytes."""
-        slices = (piece for spans in batches for piece in table.in_order(spans))
-        return workers.compute(partial(_encoded, self._as_json, keep), slices)
+        """Oldest trace first: the columns to `keep`, beside each span's bytes."""
+        slices = (
+            piece for spans in batches for piece in table.in_order(spans, trace=table.sent_in)
+        )
+        return workers.compute(partial(_encoded, self._as_json, self._of_calls, keep), slices)
 
     def body(self, request: pl.DataFrame) -> bytes:
         wire, agents = request["wire"], request["agent"]
@@ -57,9 +59,11 @@ def _encoding(as_json: bool) -> ModuleType:
     return otlp_json if as_json else protobuf
 
 
-def _encoded(as_json: bool, keep: Sequence[str], spans: pl.DataFrame) -> pl.DataFrame:
+def _encoded(
+    as_json: bool, of_calls: Attributes, keep: Sequence[str], spans: pl.DataFrame
+) -> pl.DataFrame:
     rows, wires = [], []
-    for numbers, fields, attributes in told(spans):
+    for numbers, fields, attributes in told(spans, of_calls):
         rows.append(numbers)
         wires.append(_encoding(as_json).encode_spans(fields, attributes))
     wire = pl.concat(wires).gather(pl.concat(rows).arg_sort())

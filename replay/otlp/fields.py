@@ -1,7 +1,7 @@
 """Lists every attribute in a stream of spans, for whoever must approve what leaves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import polars as pl
@@ -18,12 +18,12 @@ class Field(NamedTuple):
     values: list[str] | None
 
 
-def fields_of(batches: Iterable[pl.DataFrame]) -> list[Field]:
+def fields_of(batches: Iterable[pl.DataFrame], of_calls: Mapping[str, pl.Expr]) -> list[Field]:
     counts: Counter[str] = Counter()
     examples: dict[str, object] = {}
     texts: dict[str, set[str]] = defaultdict(set)
     for spans in batches:
-        for _, own, attributes in told(spans):
+        for _, own, attributes in told(spans, of_calls):
             shown = own.select(**{"(span name)": "name", "(status message)": "message"})
             for column in (*shown, *attributes):
                 if len(present := column.drop_nulls()):
@@ -39,7 +39,7 @@ def _texts(column: pl.Series) -> Iterable[str]:
     """A session's id is a name where someone chose it."""
     if column.dtype == pl.List(pl.String):
         column = column.explode().drop_nulls()
-    if column.dtype != pl.String or column.name.endswith(("call.id", "response.id")):
+    if column.dtype != pl.String or column.name.endswith(("call.id", "response.id", ".cost")):
         return ()
     distinct = column.unique()
     is_session = column.name.endswith(("session.id", "conversation.id"))

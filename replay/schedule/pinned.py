@@ -18,7 +18,9 @@ _FOR_ANY = "|".join(
         r"(?i:\w+_proxy)|\w+_CA_BUNDLE|SSL_CERT_FILE|TZ",
     ]
 )
-_HOLDS_PATH = re.compile(r".*(HOME|AGENT_DIR|SESSION_DIR|_BUNDLE|_FILE|CERTIFICATE|CLIENT_KEY)")
+_HOLDS_PATH = re.compile(
+    r".*(HOME|AGENT_DIR|SESSION_DIR|_BUNDLE|_FILE|_CERT_PATH|CERTIFICATE|CLIENT_KEY)"
+)
 
 
 def save(config: Config, file: Path, backend: Backend) -> None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from replay.deliver.backends.base import Backend
 
 #: The values of `--to`. The first is the default.
-NAMES = ("futureagi", "otlp")
+NAMES = ("futureagi", "phoenix", "mlflow", "langfuse", "otlp")
 DEFAULT = NAMES[0]
 
 

@@ -5,10 +5,12 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import ClassVar, NamedTuple
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from replay.config import Config
+from replay.deliver.backends import settings
 from replay.deliver.replies import (
     JSON,
     PROTOBUF,
@@ -22,11 +24,22 @@ from replay.deliver.replies import (
 )
 from replay.errors import UsageError
 
+if TYPE_CHECKING:
+    from replay.otlp.attributes import Attributes
+
 MAX_REASON = 300
+#: A page may end when its time is up, so many in a row may be empty.
+MAX_EMPTY_PAGES = 1000
 #: As Sumo Logic has it.
 _KEY_IN_A_PATH = re.compile(r"(?=[^/]*\d)[^/]{16,}")
-#: Asks the read address for a path with a query. It waits out throttling and outages.
-Get = Callable[[str, Mapping[str, str | int]], Reply]
+Query = Mapping[str, str | int | Sequence[str]]
+Document = TypeVar("Document")
+
+
+class Ask(Protocol):
+    """Gets a path below the read address, or posts JSON. It waits out throttling and outages."""
+
+    def __call__(self, path: str, query: Query, document: object = None, /) -> Reply: ...
 
 
 class Pace(NamedTuple):
@@ -50,6 +63,7 @@ class Wanted(NamedTuple):
     first: int
     last: int
     span_ids: list[str]
+    session_id: str = ""
 
 
 class StoredSpan(NamedTuple):
@@ -59,10 +73,20 @@ class StoredSpan(NamedTuple):
     tokens: int | None
 
 
+class Elsewhere(NamedTuple):
+    """A trace that another project holds, so that this one cannot take it."""
+
+    trace_id: str
+    holder: str
+
+
 class Backend:
+    title: ClassVar[str]
     #: Matches the variables that a nightly job must save.
     variables: ClassVar[str]
     project_variable: ClassVar[str]
+    #: What a trace is, unless `--traces` says otherwise.
+    default_traces: ClassVar[str] = "session"
     max_request_bytes: ClassVar[int] = 4_000_000
     one_trace_a_request: ClassVar[bool] = False
     pace: ClassVar[Pace | None] = None
@@ -74,30 +98,38 @@ class Backend:
     has_live_extension: ClassVar[bool] = False
     #: A span that has arrived, and is not listed after this long, was not stored.
     storing_seconds: ClassVar[float] = 30
+    #: A span that `--to otlp` has sent may take this much longer.
+    plain_otlp_seconds: ClassVar[float] = 0
+    #: Whether the project must be looked up even where nothing is read back.
+    sends_by_project_id: ClassVar[bool] = False
     traces_a_read: ClassVar[int] = 1
     #: What to check when nothing is found at an address, and when there is none to read from.
     address_advice: ClassVar[str] = "Check the address"
     read_advice: ClassVar[str] = "this kind of backend has none"
 
     project: str | None
-    resource: dict[str, str]
     #: The longest silence in a request, in seconds.
-    timeout: float
-    ca_file: str | None
+    timeout: float = settings.TIMEOUT_SECONDS
     #: Settings that are needed for sending, and not set.
     missing: tuple[str, ...]
     read_url: str | None = None
+    #: Older spans may be stored and yet not listed.
+    listed_days: int | None = None
     content_type = PROTOBUF
     gzip = False
     client_files: tuple[str, str] | str | None = None
 
-    def __init__(self, url: str, headers: dict[str, str]) -> None:
+    def __init__(self, config: Config, url: str, headers: dict[str, str]) -> None:
         parts = urlsplit(url)
         if parts.username:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
-            headers.setdefault("Authorization", f"Basic {base64.b64encode(login).decode()}")
+            login = settings.basic(unquote(parts.username), unquote(parts.password or ""))
+            headers.setdefault("Authorization", login)
             url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self.url, self.headers = url, headers
+        #: Sent with spans alone. Unlike `headers`, they are no credentials.
+        self.project_headers: dict[str, str] = {}
+        self.resource: dict[str, str] = {}
+        self.ca_file = settings.ca_file(config)
 
     def __str__(self) -> str:
         return f"{self.address} ({self.project})" if self.project else self.address
@@ -139,16 +171,67 @@ class Backend:
         """What someone who sends such spans should know of how they will show."""
         yield from ()
 
-    def find_project(self, get: Get) -> str | None:
+    def call_attributes(self) -> "Attributes":
+        """What it needs on an LLM span beyond the usual, as for its cost."""
+        return {}
+
+    def page(self, project_id: str) -> str | None:
+        """Where a person can look at the project."""
+        return None
+
+    def find_project(self, ask: Ask) -> str | None:
         """The project's id, or None if it is not listed. Only for a backend with a `read_url`."""
         raise NotImplementedError
 
-    def read(self, get: Get, project_id: str, traces: Sequence[Wanted]) -> list[StoredSpan]:
+    def make_project(self, ask: Ask) -> bool:
+        """False if only a first span can make it."""
+        return False
+
+    def read(
+        self, ask: Ask, project_id: str, traces: Sequence[Wanted]
+    ) -> Sequence[StoredSpan | Elsewhere]:
         """What this project has of the traces. A wanted span that is not returned is absent.
 
         Raises `Busy` for an answer that may be incomplete, and `Denied` for one that is not known.
         """
         raise NotImplementedError
+
+    def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
+        """The traces that may hold these few spans, for when their trace's id cannot be derived."""
+        raise NotImplementedError
+
+    def decoded(self, reply: Reply, kind: type[Document]) -> Document:
+        import msgspec
+
+        if reply.status != 200:
+            raise self.denial(reply)
+        try:
+            return msgspec.json.decode(reply.body, type=kind, strict=False)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise self.unknown(reply) from None
+
+    def pages(
+        self, page: Callable[[Query], tuple[list[Document], str | None]], parameter: str
+    ) -> Iterator[list[Document]]:
+        """Follows a list's cursors. `page` takes the query's part for one, and gives the next."""
+        items, cursor = page({})
+        seen, empty_pages = set(), 0
+        yield items
+        while cursor:
+            if cursor in seen or empty_pages > MAX_EMPTY_PAGES:
+                raise Busy("a list did not end")
+            seen.add(cursor)
+            items, cursor = page({parameter: cursor})
+            empty_pages = 0 if items else empty_pages + 1
+            yield items
+
+    def unknown(self, reply: Reply) -> Denied:
+        kind = self.quoted(reply.content_type) or "no content type"
+        guess = ". Is it a login page, or a wrong address? " + self.address_advice
+        return Denied(
+            f"the reply is not {self.title}'s (HTTP {reply.status}, {kind})"
+            + guess * reply.is_web_page
+        )
 
     def denial(self, reply: Reply) -> Denied:
         said = self.complaint(reply)
@@ -192,18 +275,27 @@ class Backend:
         """A `google.rpc.Status` is mostly its message, so the printable part will do for it."""
         text = "" if reply.is_web_page else reply.body[:65536].decode(errors="ignore")
         with suppress(ValueError, KeyError, TypeError, RecursionError):
-            text = str(json.loads(text)["message"])
+            document = json.loads(text)
+            text = str(document["message" if "message" in document else "detail"])
         return f"HTTP {reply.status} {self.quoted(text)}".rstrip()
 
     def quoted(self, text: str) -> str:
         """The backend's words as one short line. It may have quoted our keys."""
         url = urlsplit(self.url)
         keys = [*self.headers.values(), url.query, *(value for _, value in parse_qsl(url.query))]
+        for login in [key.removeprefix("Basic ") for key in keys if key.startswith("Basic ")]:
+            with suppress(ValueError):
+                keys += base64.b64decode(login).decode().split(":", 1)
         for key in (*keys, *_KEY_IN_A_PATH.findall(url.path)):
             for secret in (key, key.rpartition(" ")[2]):
                 text = text.replace(secret, "[REDACTED]") if len(secret) > 3 else text
         printable = "".join(c if c.isprintable() else " " for c in text[: 10 * MAX_REASON])
         return " ".join(printable.split())[:MAX_REASON]
+
+
+def milliseconds(moment: datetime) -> int:
+    """A time with no zone is a database's, in UTC."""
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def project_resource(config: Config) -> dict[str, str]:

@@ -8,32 +8,35 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from replay.config import Config
 from replay.deliver.backends import settings
 from replay.deliver.backends.base import (
+    MAX_EMPTY_PAGES,
+    Ask,
     Backend,
-    Get,
     Pace,
     Rejection,
     StoredSpan,
     Wanted,
+    milliseconds,
     project_resource,
 )
 from replay.deliver.replies import Busy, Denied, Reply
 from replay.selection import DAY_MS
 
 HOSTED = "https://api.futureagi.com"
+HOSTED_PAGES = "https://app.futureagi.com/dashboard/observe"
 PAGE_ROWS = 500
 #: A filter takes 64 values, and one is for defeating a cache.
 FILTER_VALUES = 63
-#: A cursor's page ends when its time is up, so many in a row may be empty.
-MAX_EMPTY_PAGES = 1000
 _KEYS = {"X-Api-Key": "FI_API_KEY", "X-Secret-Key": "FI_SECRET_KEY"}
 _ABOUT_THE_PROJECT = re.compile(r"project[_ ](name|lookup)|(resolv|creat)\w* project", re.I)
 
 
 class FutureAgi(Backend):
+    title = "Future AGI"
     variables = r"FI_\w+"
     project_variable = "FI_PROJECT_NAME"
     #: It bills a trace once only if no request mixes it with another.
@@ -54,12 +57,11 @@ class FutureAgi(Backend):
         # Keys meant for another host must never reach the hosted service, even to read.
         base = (settings.url(config, "FI_BASE_URL") or ("" if endpoint else HOSTED)).rstrip("/")
         headers = {header: settings.key(config, variable) for header, variable in _KEYS.items()}
-        super().__init__(endpoint or f"{base}/tracer/v1/traces", headers)
+        super().__init__(config, endpoint or f"{base}/tracer/v1/traces", headers)
         self.read_url = f"{base}/tracer" if base else None
         self.project, self.resource = config.get(self.project_variable), project_resource(config)
         self.missing = tuple(v for v in (*_KEYS.values(), "FI_PROJECT_NAME") if not config.get(v))
         self.timeout = settings.timeout(config, "FI_OTLP_TIMEOUT_MS")
-        self.ca_file = settings.ca_file(config)
         #: Until the server says that it knows of none.
         self._has_cursors = True
 
@@ -84,8 +86,13 @@ class FutureAgi(Backend):
         if oldest_age_days > 30:
             yield "Its lists hide what is over 30 days old, until you widen their date range."
 
-    def find_project(self, get: Get) -> str | None:
-        reply = get("/project/list_project_ids/", {})
+    def page(self, project_id: str) -> str | None:
+        """A self-hosted one has its pages at a third address, which no variable names."""
+        is_hosted = self.read_url == f"{HOSTED}/tracer"
+        return f"{HOSTED_PAGES}/{quote(project_id, '')}" if is_hosted else None
+
+    def find_project(self, ask: Ask) -> str | None:
+        reply = ask("/project/list_project_ids/", {})
         try:
             ids = [
                 str(project["id"])
@@ -94,26 +101,33 @@ class FutureAgi(Backend):
                 and project.get("trace_type", "observe") == "observe"
             ]
         except (KeyError, TypeError):
-            raise self._unknown(reply) from None
+            raise self.unknown(reply) from None
         return min(ids, default=None)
 
-    def read(self, get: Get, project_id: str, traces: Sequence[Wanted]) -> list[StoredSpan]:
-        query = _Query(project_id, traces)
-        if self._has_cursors:
-            try:
-                if (spans := self._by_cursor(get, query)) is not None:
-                    return spans
-            except _NoCursors:
-                self._has_cursors = False
-        spans, is_whole = self._by_page_number(get, query)
+    def read(self, ask: Ask, project_id: str, traces: Sequence[Wanted]) -> list[StoredSpan]:
+        spans, is_whole = self._list(ask, query := _Query(project_id, traces))
         if is_whole:
             return spans
         if half := len(traces) // 2:
             halves = traces[:half], traces[half:]
-            return [span for some in halves for span in self.read(get, project_id, some)]
-        return self._with_hidden_spans(get, query, spans)
+            return [span for some in halves for span in self.read(ask, project_id, some)]
+        return self._with_hidden_spans(ask, query, spans)
 
-    def _by_cursor(self, get: Get, query: "_Query") -> list[StoredSpan] | None:
+    def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
+        spans, _ = self._list(ask, _Query(project_id, [stray], stray.span_ids, in_any_trace=True))
+        return {span.trace_id for span in spans}
+
+    def _list(self, ask: Ask, query: "_Query") -> tuple[list[StoredSpan], bool]:
+        """The spans, and whether they are sure to be all."""
+        if self._has_cursors:
+            try:
+                if (spans := self._by_cursor(ask, query)) is not None:
+                    return spans, True
+            except _NoCursors:
+                self._has_cursors = False
+        return self._by_page_number(ask, query)
+
+    def _by_cursor(self, ask: Ask, query: "_Query") -> list[StoredSpan] | None:
         """A page may be short or empty anywhere, and only `has_more` tells the last.
 
         None if the answer was a numbered page after all.
@@ -121,7 +135,7 @@ class FutureAgi(Backend):
         first = query.parameters() | {"cursor_mode": "true"}
         parameters, spans, empty_pages = first, [], 0
         while empty_pages < MAX_EMPTY_PAGES:
-            rows, metadata = self._page(get, query, parameters)
+            rows, metadata = self._page(ask, query, parameters)
             if parameters is first and not metadata.keys() & {"has_more", "next_cursor"}:
                 return None
             has_more, cursor = metadata.get("has_more"), metadata.get("next_cursor", False)
@@ -133,11 +147,11 @@ class FutureAgi(Backend):
             parameters, empty_pages = first | {"cursor": cursor}, 0 if rows else empty_pages + 1
         raise Busy("the list of spans did not end")
 
-    def _by_page_number(self, get: Get, query: "_Query") -> tuple[list[StoredSpan], bool]:
+    def _by_page_number(self, ask: Ask, query: "_Query") -> tuple[list[StoredSpan], bool]:
         """Page n is cut from the first n + 2 pages of stored copies, so repeats can hide spans."""
         spans: dict[str, StoredSpan] = {}
         for number in itertools.count():
-            rows, metadata = self._page(get, query, query.parameters() | {"page_number": number})
+            rows, metadata = self._page(ask, query, query.parameters() | {"page_number": number})
             known = len(spans)
             spans |= {span.span_id: span for span in rows}
             if len(rows) < PAGE_ROWS or len(spans) == known:
@@ -150,14 +164,14 @@ class FutureAgi(Backend):
         return [*spans.values()], copies <= (number + 2) * PAGE_ROWS
 
     def _with_hidden_spans(
-        self, get: Get, query: "_Query", listed: list[StoredSpan]
+        self, ask: Ask, query: "_Query", listed: list[StoredSpan]
     ) -> list[StoredSpan]:
         """Asks for one trace's other spans by id. Each answer shows at least one that is there."""
         spans = {span.span_id: span for span in listed}
         unseen = [span_id for span_id in query.traces[0].span_ids if span_id not in spans]
         while unseen:
             asked, unseen = unseen[:FILTER_VALUES], unseen[FILTER_VALUES:]
-            rows, is_whole = self._by_page_number(get, query._replace(span_ids=asked))
+            rows, is_whole = self._by_page_number(ask, query._replace(span_ids=asked))
             spans |= {span.span_id: span for span in rows}
             if not is_whole:
                 if spans.keys().isdisjoint(asked):
@@ -166,15 +180,16 @@ class FutureAgi(Backend):
         return [*spans.values()]
 
     def _page(
-        self, get: Get, query: "_Query", parameters: Mapping[str, str | int]
+        self, ask: Ask, query: "_Query", parameters: Mapping[str, str | int]
     ) -> tuple[list[StoredSpan], dict[str, Any]]:
-        reply = get("/observation-span/list_spans_observe/", parameters)
+        reply = ask("/observation-span/list_spans_observe/", parameters)
         try:
             result = self._result(reply)
             rows, metadata = [_stored(row) for row in result["table"]], dict(result["metadata"])
         except (KeyError, TypeError, ValueError, AttributeError):
-            raise self._unknown(reply) from None
-        if not {span.trace_id for span in rows} <= {trace.trace_id for trace in query.traces}:
+            raise self.unknown(reply) from None
+        asked = {trace.trace_id for trace in query.traces}
+        if not (query.in_any_trace or {span.trace_id for span in rows} <= asked):
             raise Denied("the list of spans ignored its filter")
         if _is_degraded(result | metadata):
             raise Busy("the list of spans was incomplete")
@@ -186,7 +201,7 @@ class FutureAgi(Backend):
         try:
             document = dict(json.loads(reply.body))
         except (ValueError, TypeError, RecursionError):
-            raise self._unknown(reply) from None
+            raise self.unknown(reply) from None
         if reply.status == 200:
             return document["result"]
         if document.get("code") == "cursor_unsupported" or document.get("attr") == "cursor_mode":
@@ -194,10 +209,6 @@ class FutureAgi(Backend):
         if document.get("attr") not in (None, "cursor") or not document.keys() & {"code", "status"}:
             raise self.denial(reply)
         raise Busy(self.complaint(reply))  # it has no other status for its own failures
-
-    def _unknown(self, reply: Reply) -> Denied:
-        kind = self.quoted(reply.content_type) or "no content type"
-        return Denied(f"the reply is not Future AGI's (HTTP {reply.status}, {kind})")
 
 
 class _NoCursors(Denied):
@@ -208,12 +219,16 @@ class _Query(NamedTuple):
     project_id: str
     traces: Sequence[Wanted]
     span_ids: Sequence[str] = ()
+    in_any_trace: bool = False
 
     def parameters(self) -> dict[str, str | int]:
-        """Never the same twice: a random trace id keeps the total from coming out of a cache."""
+        """Never the same twice: a random id keeps the total from coming out of a cache."""
         trace_ids = [str(uuid.UUID(trace.trace_id)) for trace in self.traces] + [str(uuid.uuid4())]
+        span_ids = self.span_ids
+        if self.in_any_trace:
+            trace_ids, span_ids = [], [*span_ids, uuid.uuid4().hex[:16]]
         filters = [_filter("created_at", "datetime", "between", self._window())]
-        for column, ids in (("trace_id", trace_ids), ("span_id", self.span_ids)):
+        for column, ids in (("trace_id", trace_ids), ("span_id", span_ids)):
             if ids:
                 filters.append(_filter(column, "text", "in", ids, col_type="SYSTEM_METRIC"))
         text = json.dumps(filters, separators=(",", ":"))
@@ -244,12 +259,11 @@ def _is_degraded(metadata: Mapping[str, Any]) -> bool:
 
 
 def _stored(row: Mapping[str, Any]) -> StoredSpan:
-    """A time with no zone is ClickHouse's, in UTC."""
     moment, tokens = datetime.fromisoformat(row["start_time"]), row.get("total_tokens")
     return StoredSpan(
         row["trace_id"].replace("-", "").lower(),
         row["span_id"].lower(),
-        round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000),
+        milliseconds(moment),
         tokens if isinstance(tokens, int) else None,
     )
 

@@ -11,6 +11,7 @@ _PROTOCOLS = {"http/protobuf": PROTOBUF, "http/json": JSON}
 
 
 class Otlp(Backend):
+    title = "OTLP"
     variables = r"OTEL_EXPORTER_OTLP_\w+|OTEL_RESOURCE_ATTRIBUTES"
     project_variable = "FI_PROJECT_NAME"
     keeps_projects_apart = False
@@ -24,7 +25,7 @@ class Otlp(Backend):
         url = settings.url(config, variable("ENDPOINT")) or ""
         if url and "TRACES" not in variable("ENDPOINT"):
             url = f"{url.rstrip('/')}/v1/traces"
-        super().__init__(url, settings.headers(config, variable("HEADERS")))
+        super().__init__(config, url, settings.headers(config, variable("HEADERS")))
         self.missing = () if url else ("OTEL_EXPORTER_OTLP_ENDPOINT",)
         resource = project_resource(config) | settings.pairs(config, "OTEL_RESOURCE_ATTRIBUTES")
         self.resource = resource

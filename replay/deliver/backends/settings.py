@@ -1,5 +1,6 @@
 """The kinds of setting that backends have. A wrong one is named, and a key is never quoted."""
 
+import base64
 import os
 import re
 from urllib.parse import unquote, urlsplit
@@ -7,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 from replay.config import Config
 from replay.errors import UsageError
 
+TIMEOUT_SECONDS = 60
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 _HEADER_NAME, _HEADER_VALUE = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII), re.compile("[ -~]*")
 
@@ -22,6 +24,19 @@ def url(config: Config, variable: str) -> str | None:
     return value
 
 
+def base_url(config: Config, variable: str, *endings: str) -> str:
+    """Empty if unset. People also give the whole address for traces, so its `endings` come off."""
+    base = (url(config, variable) or "").partition("#")[0].rstrip("/")
+    for ending in endings:
+        base = base.removesuffix(ending)
+    return base
+
+
+def basic(user: str, password: str) -> str:
+    login = f"{user}:{password}".encode(errors="surrogateescape")
+    return f"Basic {base64.b64encode(login).decode()}"
+
+
 def key(config: Config, variable: str) -> str:
     if not _HEADER_VALUE.fullmatch(value := config.get(variable) or ""):
         raise UsageError(f"{variable} holds a character that no key has")
@@ -30,7 +45,7 @@ def key(config: Config, variable: str) -> str:
 
 def timeout(config: Config, variable: str) -> float:
     """In seconds. Python's OpenTelemetry SDK reads the variable as seconds, so people write 30."""
-    value = config.get(variable) or "60000"
+    value = config.get(variable) or f"{TIMEOUT_SECONDS}000"
     if not re.fullmatch(r"0*[1-9][0-9]{3,8}", value):
         raise UsageError(
             f"{variable} is in milliseconds, and must be a whole number of 1000 or more,"

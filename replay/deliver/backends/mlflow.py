@@ -1,0 +1,175 @@
+"""MLflow's tracking server. It stores before it answers, and keeps a span's last copy."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from replay.config import Config
+from replay.deliver.backends import settings
+from replay.deliver.backends.base import Ask, Backend, Elsewhere, Query, StoredSpan, Wanted
+from replay.deliver.replies import Reply
+from replay.errors import ReplayError, UsageError
+
+if TYPE_CHECKING:
+    from replay.otlp.attributes import Attributes
+
+_EXPERIMENTS, _TRACES = "/api/2.0/mlflow/experiments", "/api/3.0/mlflow/traces"
+
+
+class _Experiment(Struct):
+    experiment_id: str
+    lifecycle_stage: str = "active"
+
+
+class _Found(Struct):
+    experiment: _Experiment
+
+
+class _Location(Struct):
+    mlflow_experiment: _Experiment
+
+
+class _Info(Struct):
+    trace_id: str
+    trace_location: _Location
+
+
+class _Attribute(Struct):
+    key: str
+    value: dict[str, Any] = {}
+
+
+class _Span(Struct):
+    span_id: bytes
+    start_time_unix_nano: int
+    attributes: list[_Attribute] = []
+
+
+class _Trace(Struct):
+    trace_info: _Info
+    spans: list[_Span] = []
+
+
+class _Batch(Struct):
+    traces: list[_Trace] = []
+
+
+class _Search(Struct):
+    traces: list[_Info] = []
+    next_page_token: str | None = None
+
+
+class Mlflow(Backend):
+    title = "MLflow"
+    variables = r"MLFLOW_(TRACKING_\w+|EXPERIMENT_(NAME|ID)|WORKSPACE)"
+    project_variable = "MLFLOW_EXPERIMENT_NAME"
+    default_traces = "prompt"
+    #: It stores about 1,000 spans a second, and refuses a request of over 10,000.
+    max_request_bytes = 1_000_000
+    sends_by_project_id = True
+    #: Some of its web servers refuse an address of over 4 kB.
+    traces_a_read = 50
+    address_advice = "MLFLOW_TRACKING_URI is the address of an MLflow 3 server, as http://HOST:5000"
+
+    def __init__(self, config: Config) -> None:
+        base = settings.base_url(config, "MLFLOW_TRACKING_URI", "/v1/traces")
+        super().__init__(config, base and f"{base}/v1/traces", _headers(config))
+        self.read_url = self.url.removesuffix("/v1/traces")
+        self._name, self._id = config.get(self.project_variable), config.get("MLFLOW_EXPERIMENT_ID")
+        self.project = self._name or (self._id and f"experiment {self._id}")
+        needed = {"MLFLOW_TRACKING_URI": base, self.project_variable: self.project}
+        self.missing = tuple(variable for variable, value in needed.items() if not value)
+        self.ca_file = settings.ca_file(config, "MLFLOW_TRACKING_SERVER_CERT_PATH")
+        self.client_files = settings.file(config, "MLFLOW_TRACKING_CLIENT_CERT_PATH")
+
+    def call_attributes(self) -> "Attributes":
+        import polars as pl
+
+        cost, output = pl.col("cost"), pl.col("cost_output").fill_null(0)
+        parts = pl.struct(input_cost=(cost - output).clip(0), output_cost=output, total_cost=cost)
+        return {"mlflow.llm.cost": pl.when(cost > 0).then(parts.struct.json_encode())}
+
+    def page(self, project_id: str) -> str:
+        return f"{self.read_url}/#/experiments/{quote(project_id, '')}/traces"
+
+    def find_project(self, ask: Ask) -> str | None:
+        if self._name:
+            reply = ask(f"{_EXPERIMENTS}/get-by-name", {"experiment_name": self._name})
+        else:
+            reply = ask(f"{_EXPERIMENTS}/get", {"experiment_id": self._id or ""})
+        if _says(reply, "RESOURCE_DOES_NOT_EXIST"):
+            if self._name:
+                return None
+            raise ReplayError(f"{self}: there is no such experiment. Check MLFLOW_EXPERIMENT_ID")
+        experiment = self.decoded(reply, _Found).experiment
+        if experiment.lifecycle_stage != "active":  # it would still accept spans
+            raise ReplayError(
+                f"{self}: the experiment is deleted. Restore it with `mlflow experiments restore"
+                f" -x {self.quoted(experiment.experiment_id)}`, or name another. Nothing was sent"
+            )
+        if self._id not in (None, experiment.experiment_id):
+            raise UsageError("MLFLOW_EXPERIMENT_NAME and MLFLOW_EXPERIMENT_ID disagree. Unset one")
+        self.project_headers = {"x-mlflow-experiment-id": quote(experiment.experiment_id, "")}
+        return experiment.experiment_id
+
+    def make_project(self, ask: Ask) -> bool:
+        reply = ask(f"{_EXPERIMENTS}/create", {}, {"name": self._name})
+        if not _says(reply, "RESOURCE_ALREADY_EXISTS"):
+            self.decoded(reply, _Experiment)
+        return True
+
+    def read(
+        self, ask: Ask, project_id: str, traces: Sequence[Wanted]
+    ) -> Sequence[StoredSpan | Elsewhere]:
+        """Reads span all experiments, and one trace of another fails a whole upload request."""
+        reply = ask(f"{_TRACES}/batchGet", {"trace_ids": [f"tr-{t.trace_id}" for t in traces]})
+        return [s for trace in self.decoded(reply, _Batch).traces for s in _held(trace, project_id)]
+
+    def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
+        location = {"type": "MLFLOW_EXPERIMENT", "mlflow_experiment": {"experiment_id": project_id}}
+        of_session = f"metadata.`mlflow.trace.session` = {json.dumps(stray.session_id)}"
+
+        def page(more: Query) -> tuple[list[_Info], str | None]:
+            search = {"locations": [location], "filter": of_session, "max_results": 500, **more}
+            found = self.decoded(ask(f"{_TRACES}/search", {}, search), _Search)
+            return found.traces, found.next_page_token
+
+        pages = self.pages(page, "page_token")
+        return {info.trace_id.removeprefix("tr-") for infos in pages for info in infos}
+
+
+def _headers(config: Config) -> dict[str, str]:
+    """A user name with a password wins over a token, as in MLflow's own client."""
+    user, password = (config.get(f"MLFLOW_TRACKING_{part}") for part in ("USERNAME", "PASSWORD"))
+    token = settings.key(config, "MLFLOW_TRACKING_TOKEN")
+    login = settings.basic(user, password) if user and password else token and f"Bearer {token}"
+    headers = {
+        "Authorization": login,
+        "X-MLFLOW-WORKSPACE": settings.key(config, "MLFLOW_WORKSPACE"),
+    }
+    return {name: value for name, value in headers.items() if value}
+
+
+def _says(reply: Reply, error_code: str) -> bool:
+    return reply.status in (400, 404) and f'"{error_code}"'.encode() in reply.body
+
+
+def _held(trace: _Trace, experiment_id: str) -> Iterator[StoredSpan | Elsewhere]:
+    trace_id = trace.trace_info.trace_id.removeprefix("tr-")
+    holder = trace.trace_info.trace_location.mlflow_experiment.experiment_id
+    if holder != experiment_id:
+        yield Elsewhere(trace_id, f"experiment {quote(holder)}")
+        return
+    for span in trace.spans:
+        usage = (a.value for a in span.attributes if a.key == "gen_ai.usage.total_tokens")
+        tokens = str(next(usage, {}).get("int_value"))
+        start = span.start_time_unix_nano // 10**6
+        yield StoredSpan(
+            trace_id, span.span_id.hex(), start, int(tokens) if tokens.isdecimal() else None
+        )
+
+
+BACKEND = Mlflow

@@ -1,0 +1,211 @@
+"""Plans a batch: asks the ledger and the backend what is there, and applies `plan`'s rules."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from replay.deliver import plan
+from replay.deliver.backends.base import Wanted
+from replay.deliver.destination import Destination
+from replay.deliver.ledger import COLUMNS, State
+from replay.deliver.live import Stay
+from replay.deliver.plan import among, in_state, is_grown_root
+from replay.deliver.readback import Reader
+from replay.deliver.reconcile import NOTHING_STORED, read
+from replay.model import spans as table
+from replay.trace.prompt_traces import shaped, trace_rooted_here
+
+col = pl.col
+#: As many span ids as any backend's filter takes.
+STRAYS_A_READ = 63
+_PLACE = ["sent_in", "span_id"]
+
+
+class _Reading(NamedTuple):
+    #: Each place that was asked for: `sent_in` and `span_id`, with the span's `family` and times.
+    asked: pl.DataFrame
+    stored: pl.DataFrame
+    #: The traces that could not be read.
+    unread: list[str]
+
+    def extended(self, reader: Reader, places: pl.DataFrame) -> "_Reading":
+        stored, unread = read(reader, places)
+        stored = pl.concat([self.stored, stored]).unique("span_id", keep="first")
+        return _Reading(pl.concat([self.asked, places]), stored, self.unread + unread)
+
+
+class Planner:
+    """Gives each span its trace and its `state`.
+
+    It marks the families that wait for a read as `unread`, and names the `holder` of those that are
+    in another project. It serves one pass, whose batches share no span, so its own requests need
+    not be looked up.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        reader: Reader | None,
+        stays: list[Stay] | None,
+        earlier: int,
+    ) -> None:
+        self._ledger, self._include_live = destination.ledger, destination.options.include_live
+        self._reader, self._stays, self._earlier = reader, stays, earlier
+        self._up_to = self._ledger.last_request()
+        traces = destination.options.traces or destination.backend.default_traces
+        self._by_prompt = traces == "prompt"
+
+    def for_upload(self, spans: pl.DataFrame, resend: bool) -> pl.DataFrame:
+        """Only what is due is read. A resend forgets what earlier runs sent, but not where."""
+        spans, history = self._with_history(spans)
+        sent = plan.standing(history)
+        if resend:
+            history = plan.forgetting(history, col("request") <= self._earlier)
+        due = in_state(State.DUE) & ~is_grown_root
+        spans, planned, reading = self._read(spans, history, sent, due)
+        planned = self._with_findings(spans, planned, history, reading.stored, adopt=not resend)
+        return self._concluded(planned, reading)
+
+    def for_verify(self, spans: pl.DataFrame, repair: bool) -> pl.DataFrame:
+        """Everything is read, and the ledger is not believed about a span that is not `listed`.
+
+        A repair enters that in the ledger, so that the next upload finishes one that fails.
+        """
+        assert self._reader
+        spans, history = self._with_history(spans)
+        sent = plan.standing(history)
+        spans, _, reading = self._read(spans, history, sent, col("final"))
+        claimed = plan.bearing_on(spans, sent)
+        others = _places(claimed.with_columns(end="start", family=None), table.sent_in)
+        reading = reading.extended(self._reader, others.join(reading.asked, _PLACE, "anti"))
+        is_missing = among("span_id", reading.asked) & ~among("span_id", reading.stored)
+        is_missing &= ~table.sent_in.is_in(reading.unread)
+        is_missing &= col("start") >= self._reader.lists_since
+        if repair and (lost := claimed.filter(is_missing)).height:
+            self._ledger.enter((State.DUE, part) for part in lost.partition_by("trace_id"))
+            self._ledger.mark_none_complete()
+        history = plan.forgetting(history, is_missing)
+        planned = self._with_states(spans, history)
+        planned = self._with_findings(spans, planned, history, reading.stored)
+        listed = among("span_id", reading.stored)
+        return self._concluded(planned, reading).with_columns(listed=listed)
+
+    def _with_history(self, spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+        spans = plan.with_ledger_columns(spans)
+        return spans, self._ledger.history(spans, self._up_to)
+
+    def _with_states(self, spans: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:
+        return plan.with_states(spans, history, self._include_live, self._earlier)
+
+    def _read(
+        self,
+        spans: pl.DataFrame,
+        history: pl.DataFrame,
+        sent: pl.DataFrame,
+        which: pl.Expr,
+    ) -> tuple[pl.DataFrame, pl.DataFrame, _Reading]:
+        """The spans in their traces, the same with states, and what the backend has of `which`.
+
+        What is found can move other spans to a trace not yet read, so it goes in rounds.
+        """
+        known = sent.select("span_id", table.sent_in)
+        in_traces = shaped(spans, known, self._by_prompt)
+        planned, is_new = self._with_states(in_traces, history), ~among("trace_id", sent)
+        reading = _Reading(_places(planned.clear(), table.sent_in), NOTHING_STORED, [])
+        searched: set[str] = set()
+        while self._reader:
+            wanted, found = planned.filter(which), reading.stored.height
+            places = _likely_places(wanted, is_new).join(reading.asked, _PLACE, "anti")
+            if places.height:
+                reading = reading.extended(self._reader, places)
+            if reading.stored.height == found:
+                reading = self._with_strays(wanted, is_new, reading, searched)
+            if reading.stored.height == found:
+                break
+            listed = reading.stored.select("span_id", sent_in="trace_id")
+            in_traces = shaped(spans, pl.concat([known, listed]), self._by_prompt)
+            planned = self._with_states(in_traces, history)
+        return in_traces, planned, reading
+
+    def _with_strays(
+        self, wanted: pl.DataFrame, is_new: pl.Expr, reading: _Reading, searched: set[str]
+    ) -> _Reading:
+        """Looks by span id where another machine may have known more than this one.
+
+        It may have had a subagent's parent, or a recording that draws the prompts otherwise.
+        """
+        assert self._reader
+        is_listed = among("span_id", reading.stored)
+        is_orphan = col("subagent") & (col("prompt_trace_id") == col("own_trace_id"))
+        strays = wanted.filter(
+            "by_prompt",
+            is_orphan | (is_new & is_listed.any().over("trace_id")),
+            ~is_listed & ~table.is_root & ~col("trace_id").is_in(searched),
+        )
+        for (trace,), own in strays.group_by("trace_id"):
+            searched.add(trace)
+            one_of_each = own.sort(~table.is_chat, "start").unique("own_trace_id", keep="first")
+            for some in one_of_each.sort("start").iter_slices(STRAYS_A_READ):
+                first, last = some.select(pl.min("start"), pl.max("end")).row(0)
+                stray = Wanted(trace, first, last, [*some["span_id"]], own["top_session_id"][0])
+                if (traces := self._reader.find_traces(stray)) is None:
+                    return reading._replace(unread=[*reading.unread, *strays["trace_id"].unique()])
+                if traces := traces - set(reading.asked["sent_in"]):
+                    places = pl.concat(_places(own, pl.lit(found)) for found in traces)
+                    reading = reading.extended(self._reader, places)
+        return reading
+
+    def _with_findings(
+        self,
+        spans: pl.DataFrame,
+        planned: pl.DataFrame,
+        history: pl.DataFrame,
+        stored: pl.DataFrame,
+        adopt: bool = True,
+    ) -> pl.DataFrame:
+        """Enters what the backend has although this ledger never sent it, and plans again."""
+        if stored.is_empty():
+            return planned
+        live = plan.seen_live(planned, stored, history)
+        findings = {} if self._include_live else {State.LIVE: live}
+        if adopt:
+            others = planned.join(live, on="span_id", how="anti")
+            findings[State.STORED] = plan.adopted(others, stored)
+        found = [(state, entries.select(COLUMNS)) for state, entries in findings.items()]
+        self._ledger.enter(
+            (state, part) for state, entries in found for part in entries.partition_by("trace_id")
+        )
+        entered = [entries.with_columns(state=pl.lit(state.value)) for state, entries in found]
+        return self._with_states(spans, pl.concat([history, *entered], how="diagonal"))
+
+    def _concluded(self, spans: pl.DataFrame, reading: _Reading) -> pl.DataFrame:
+        """A call may be stored in any trace of its family, so the whole family waits."""
+        asked, trace = reading.asked, col("sent_in")
+        elsewhere = self._reader.elsewhere if self._reader else {}
+        held = asked.filter(trace.is_in(list(elsewhere))).select("family", "sent_in").drop_nulls()
+        holders = {family: elsewhere[found] for family, found in held.unique().iter_rows()}
+        spans = spans.with_columns(
+            unread=among("family", asked.filter(trace.is_in(reading.unread))),
+            holder=col("family").replace_strict(holders, default=None, return_dtype=pl.String),
+        )
+        if self._stays is not None:
+            spans = plan.with_presumed_live(spans, self._stays, asked["sent_in"].unique().to_list())
+        return spans.filter(table.is_sendable) if spans["by_prompt"].any() else spans
+
+
+def _places(spans: pl.DataFrame, trace: pl.Expr) -> pl.DataFrame:
+    return spans.select(
+        trace.alias("sent_in"), "span_id", "start", "end", col("family").cast(pl.Int64)
+    )
+
+
+def _likely_places(spans: pl.DataFrame, is_new: pl.Expr) -> pl.DataFrame:
+    """Where they would be sent, and where they would be had they gone in the other shape.
+
+    A session that is new to the ledger is tried by its first prompt. `is_new` tells those.
+    """
+    first_prompts = spans.filter(col("kind") == "prompt", ~col("by_prompt"), is_new, prompt_index=1)
+    places = [_places(spans, col("trace_id")), _places(first_prompts, trace_rooted_here)]
+    if spans["by_prompt"].any():
+        places += [_places(spans, col(name)) for name in ("prompt_trace_id", "own_trace_id")]
+    return pl.concat(places).drop_nulls("sent_in")
