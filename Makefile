@@ -22,7 +22,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # Needs npm, and chromium on PATH.
-integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done wheelhouse
+integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done \
+		$(TOOLS)/mlflow/.done wheelhouse
 	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --noUncheckedIndexedAccess \
 		--skipLibCheck --module nodenext --target es2022 \
 		--types node --typeRoots $(TOOLS)/pi/node_modules/@types replay/recorder/recorder.ts
@@ -67,4 +68,9 @@ $(TOOLS)/ccusage/.done:
 $(TOOLS)/phoenix/.done:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet arize-phoenix==20.26.1 opentelemetry-sdk==1.44.0
+	touch $@
+
+$(TOOLS)/mlflow/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet mlflow==3.19.0
 	touch $@

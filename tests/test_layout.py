@@ -46,5 +46,10 @@ def test_the_catalog_has_all_of_the_stores_sql():
 
 
 def test_a_backend_is_named_in_its_own_file_and_one_list():
+    for name in ("phoenix", "mlflow", "langfuse"):
+        assert with_pattern(rf"\b{name}\b") <= {
+            f"deliver/backends/{name}",
+            "deliver/backends/__init__",
+        }
     own = {"deliver/backends/futureagi", "deliver/backends/__init__"}
     assert with_pattern(r"(?i)future_?agi(?!-otlp)") == own

@@ -16,8 +16,6 @@ from replay.model import spans as table
 from replay.trace.prompt_traces import shaped, trace_rooted_here
 
 col = pl.col
-#: As many span ids as any backend's filter takes.
-STRAYS_A_READ = 63
 _PLACE = ["sent_in", "span_id"]
 
 
@@ -112,14 +110,14 @@ class Planner:
         in_traces = shaped(spans, known, self._by_prompt)
         planned, is_new = self._with_states(in_traces, history), ~among("trace_id", sent)
         reading = _Reading(_places(planned.clear(), table.sent_in), NOTHING_STORED, [])
-        searched: set[str] = set()
+        searched, orphans = set[str](), _orphans(spans)
         while self._reader:
             wanted, found = planned.filter(which), reading.stored.height
             places = _likely_places(wanted, is_new).join(reading.asked, _PLACE, "anti")
             if places.height:
                 reading = reading.extended(self._reader, places)
             if reading.stored.height == found:
-                reading = self._with_strays(wanted, is_new, reading, searched)
+                reading = self._with_strays(wanted, orphans, is_new, reading, searched)
             if reading.stored.height == found:
                 break
             listed = reading.stored.select("span_id", sent_in="trace_id")
@@ -128,31 +126,38 @@ class Planner:
         return in_traces, planned, reading
 
     def _with_strays(
-        self, wanted: pl.DataFrame, is_new: pl.Expr, reading: _Reading, searched: set[str]
+        self,
+        wanted: pl.DataFrame,
+        orphans: pl.DataFrame,
+        is_new: pl.Expr,
+        reading: _Reading,
+        searched: set[str],
     ) -> _Reading:
-        """Looks by span id where another machine may have known more than this one.
+        """Looks by session where another machine may have known more than this one.
 
         It may have had a subagent's parent, or a recording that draws the prompts otherwise.
         """
         assert self._reader
         is_listed = among("span_id", reading.stored)
-        is_orphan = col("subagent") & (col("prompt_trace_id") == col("own_trace_id"))
+        is_redrawn = col("by_prompt") & is_listed.any().over("trace_id")
         strays = wanted.filter(
-            "by_prompt",
-            is_orphan | (is_new & is_listed.any().over("trace_id")),
+            (among("trace_id", orphans) & (is_new | col("by_prompt"))) | (is_new & is_redrawn),
             ~is_listed & ~table.is_root & ~col("trace_id").is_in(searched),
         )
+        parents = dict(orphans.iter_rows())
         for (trace,), own in strays.group_by("trace_id"):
             searched.add(trace)
-            one_of_each = own.sort(~table.is_chat, "start").unique("own_trace_id", keep="first")
-            for some in one_of_each.sort("start").iter_slices(STRAYS_A_READ):
-                first, last = some.select(pl.min("start"), pl.max("end")).row(0)
-                stray = Wanted(trace, first, last, [*some["span_id"]], own["top_session_id"][0])
-                if (traces := self._reader.find_traces(stray)) is None:
-                    return reading._replace(unread=[*reading.unread, *strays["trace_id"].unique()])
-                if traces := traces - set(reading.asked["sent_in"]):
-                    places = pl.concat(_places(own, pl.lit(found)) for found in traces)
-                    reading = reading.extended(self._reader, places)
+            calls = own.sort(~table.is_chat).unique(["prompt_index", "purpose"], keep="first")
+            first, last = own.select(pl.min("start"), pl.max("end")).row(0)
+            session = own["top_session_id"][0] or parents[trace]
+            traces = self._reader.find_traces(
+                Wanted(trace, first, last, [*calls["span_id"]], session)
+            )
+            if traces is None:
+                return reading._replace(unread=[*reading.unread, *strays["trace_id"].unique()])
+            if traces := traces - set(reading.asked["sent_in"]):
+                places = pl.concat(_places(own, pl.lit(found)) for found in traces)
+                reading = reading.extended(self._reader, places)
         return reading
 
     def _with_findings(
@@ -197,6 +202,15 @@ def _places(spans: pl.DataFrame, trace: pl.Expr) -> pl.DataFrame:
     return spans.select(
         trace.alias("sent_in"), "span_id", "start", "end", col("family").cast(pl.Int64)
     )
+
+
+def _orphans(spans: pl.DataFrame) -> pl.DataFrame:
+    """The `trace_id` and `parent_session_id` of each subagent whose call is not at hand."""
+    roots = spans.select("trace_id", "parent_session_id", "linked_trace_id", "linked_span_id")
+    roots = roots.drop_nulls("parent_session_id")
+    has_parent = col("linked_trace_id").is_in(spans["trace_id"].implode())
+    has_call = col("linked_span_id").is_in(spans["span_id"].implode()).fill_null(True)
+    return roots.filter(~(has_parent & has_call)).select("trace_id", "parent_session_id")
 
 
 def _likely_places(spans: pl.DataFrame, is_new: pl.Expr) -> pl.DataFrame:

@@ -111,11 +111,12 @@ class Views:
         first, end = window or (time.time() - 30 * DAY_SECONDS, time.time())
         if first > time.time() + DAY_SECONDS:  # it begins over a day after everything arrived
             return []
-        traces = {id_.replace("-", "") for id_ in filters["trace_id"] if "-" in id_}
+        traces = {id_.replace("-", "") for id_ in filters.get("trace_id", ()) if "-" in id_}
+        sessions = filters.get("session.id", ())
         found = [
             span
             for span in self.backend.deliveries(project_id)
-            if span["trace"] in traces
+            if (span["trace"] in traces or span["attributes"].get("session.id") in sessions)
             and first <= span["start"] / 1000 < end
             and span["id"] in filters.get("span_id", [span["id"]])
         ]

@@ -63,6 +63,7 @@ class Wanted(NamedTuple):
     first: int
     last: int
     span_ids: list[str]
+    #: Their `session.id` in a prompt's trace. Only `find_traces` is given it.
     session_id: str = ""
 
 
@@ -197,7 +198,7 @@ class Backend:
         raise NotImplementedError
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        """The traces that may hold these few spans, for when their trace's id cannot be derived."""
+        """The traces that may hold these spans of one session, whatever their ids."""
         raise NotImplementedError
 
     def decoded(self, reply: Reply, kind: type[Document]) -> Document:

@@ -114,7 +114,7 @@ class FutureAgi(Backend):
         return self._with_hidden_spans(ask, query, spans)
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        spans, _ = self._list(ask, _Query(project_id, [stray], stray.span_ids, in_any_trace=True))
+        spans, _ = self._list(ask, _Query(project_id, [stray], session_id=stray.session_id))
         return {span.trace_id for span in spans}
 
     def _list(self, ask: Ask, query: "_Query") -> tuple[list[StoredSpan], bool]:
@@ -189,7 +189,7 @@ class FutureAgi(Backend):
         except (KeyError, TypeError, ValueError, AttributeError):
             raise self.unknown(reply) from None
         asked = {trace.trace_id for trace in query.traces}
-        if not (query.in_any_trace or {span.trace_id for span in rows} <= asked):
+        if not (query.session_id or {span.trace_id for span in rows} <= asked):
             raise Denied("the list of spans ignored its filter")
         if _is_degraded(result | metadata):
             raise Busy("the list of spans was incomplete")
@@ -219,18 +219,21 @@ class _Query(NamedTuple):
     project_id: str
     traces: Sequence[Wanted]
     span_ids: Sequence[str] = ()
-    in_any_trace: bool = False
+    #: Takes the place of the traces' ids.
+    session_id: str = ""
 
     def parameters(self) -> dict[str, str | int]:
         """Never the same twice: a random id keeps the total from coming out of a cache."""
-        trace_ids = [str(uuid.UUID(trace.trace_id)) for trace in self.traces] + [str(uuid.uuid4())]
-        span_ids = self.span_ids
-        if self.in_any_trace:
-            trace_ids, span_ids = [], [*span_ids, uuid.uuid4().hex[:16]]
-        filters = [_filter("created_at", "datetime", "between", self._window())]
-        for column, ids in (("trace_id", trace_ids), ("span_id", span_ids)):
-            if ids:
-                filters.append(_filter(column, "text", "in", ids, col_type="SYSTEM_METRIC"))
+        column, kind = "trace_id", "SYSTEM_METRIC"
+        ids = [str(uuid.UUID(trace.trace_id)) for trace in self.traces]
+        if self.session_id:
+            column, kind, ids = "session.id", "SPAN_ATTRIBUTE", [self.session_id]
+        filters = [
+            _filter("created_at", "datetime", "between", self._window()),
+            _filter(column, "text", "in", [*ids, str(uuid.uuid4())], col_type=kind),
+        ]
+        if self.span_ids:
+            filters.append(_filter("span_id", "text", "in", self.span_ids, col_type=kind))
         text = json.dumps(filters, separators=(",", ":"))
         return {"project_id": self.project_id, "page_size": PAGE_ROWS, "filters": text}
 

@@ -88,6 +88,8 @@ class Phoenix(Backend):
                 "Phoenix prices calls by its own table, and shows $0 for a model that it does not"
                 " know. `replay report` has the cost that the agent recorded."
             )
+        if oldest_age_days > 7:
+            yield "Its pages show the last 7 days, until you widen their date range."
 
     def page(self, project_id: str) -> str:
         return f"{self.read_url}/projects/{quote(project_id, '=')}/sessions"
@@ -111,7 +113,9 @@ class Phoenix(Backend):
         return [*spans, *self._elsewhere(ask, absent)]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        return {span.trace_id for span in self._spans(ask, project_id, "span_id", stray.span_ids)}
+        ids = stray.span_ids
+        parts = (ids[first : first + 100] for first in range(0, len(ids), 100))
+        return {s.trace_id for some in parts for s in self._spans(ask, project_id, "span_id", some)}
 
     def _spans(self, ask: Ask, project_id: str, key: str, ids: list[str]) -> list[StoredSpan]:
         path, spans = f"/v1/projects/{quote(project_id, '')}/spans", []
