@@ -6,8 +6,9 @@ no place to say so.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -22,10 +23,15 @@ from replay.deliver.options import (
 )
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import AnyPath, Job, Options, Purpose, start
+from replay.keys import KEYS
 from replay.output import check_output
+from replay.rollup.filters import stated_users
 from replay.rollup.prices import Prices
 from replay.rollup.reporter import Reporter
 from replay.rollup.usage import parse_keys
+from replay.runtime.watcher import Watcher
+from replay.selection import Selection
+from replay.sources.discovery import resolved
 
 if TYPE_CHECKING:
     import polars as pl
@@ -34,34 +40,35 @@ if TYPE_CHECKING:
     from replay.deliver.result import UploadResult
     from replay.deliver.verify import Verification
     from replay.forget import Erasure
+    from replay.inspection import Inspection
 
 __all__ = [
     "Config", "Options", "ReplayError", "TryLater", "UsageError",
-    "errors", "export", "forget", "reporting", "rollup", "sessions", "spans", "upload", "verify",
+    "errors", "export", "forget", "inspect", "reporting", "rollup", "sessions", "spans",
+    "upload", "verify",
 ]  # fmt: skip
-Where = Mapping[str, str | Sequence[str]] | None
 
 
 @contextmanager
 def reporting(
-    *paths: AnyPath, where: Where = None, prices: AnyPath | None = None, **options: Unpack[Options]
+    *paths: AnyPath, prices: AnyPath | None = None, **options: Unpack[Options]
 ) -> Iterator[Reporter]:
     """For several questions of one snapshot. What could not be read is in its `intake`."""
     table = Prices(Path(_config_in(options).expanded(os.fspath(prices)))) if prices else None
     with start(paths, options) as job:
-        yield Reporter(job, where or {}, table)
+        _require_one_user(job, options)
+        yield Reporter(job, table)
 
 
 def rollup(
     *paths: AnyPath,
     by: str | Sequence[str] = "day",
-    where: Where = None,
     prices: AnyPath | None = None,
     **options: Unpack[Options],
 ) -> "pl.DataFrame":
-    """The rows of `replay report`. `where` is as in `{"model": "acme-*"}`."""
+    """The rows of `replay report`."""
     keys = parse_keys(by)
-    with reporting(*paths, where=where, prices=prices, **options) as reporter:
+    with reporting(*paths, prices=prices, **options) as reporter:
         _require_all_read(reporter.job)
         return reporter.usage(*keys).frame()
 
@@ -71,9 +78,9 @@ def sessions(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     return rollup(*paths, by=("session", "agent", "project", "user"), **options)
 
 
-def errors(*paths: AnyPath, where: Where = None, **options: Unpack[Options]) -> "pl.DataFrame":
+def errors(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     """The rows of `replay report --errors`, told apart by `section`."""
-    with reporting(*paths, where=where, **options) as reporter:
+    with reporting(*paths, **options) as reporter:
         _require_all_read(reporter.job)
         return reporter.health().frame()
 
@@ -85,7 +92,7 @@ def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
     from replay.deliver.select import outgoing
     from replay.model.spans import SCHEMA, in_order
 
-    with start(paths, options, "review") as job:
+    with _started(paths, options, "review") as job:
         _require_all_read(job)
         batches = outgoing(job, job.families(), 0, "Rebuilding")
         frames = [
@@ -130,7 +137,7 @@ def upload(
         list_fields=list_fields,
     )
     purpose: Purpose = "review" if list_fields else None
-    with start(paths, options, purpose if dry_run else "send") as job:
+    with _started(paths, options, purpose if dry_run else "send") as job:
         return uploading.upload(job, backend, how)
 
 
@@ -153,7 +160,7 @@ def verify(
     verifying.require_readable(backend)
     traces = _one_of("traces", traces, TRACES_CHOICES)
     how = UploadOptions(destination, traces, settle, retry_for, include_live, same_account)
-    with start(paths, options, "send" if repair else None) as job:
+    with _started(paths, options, "send" if repair else None) as job:
         return verifying.verify(job, backend, how, repair)
 
 
@@ -165,30 +172,73 @@ def export(
     settle: float = SETTLE_MINUTES,
     **options: Unpack[Options],
 ) -> "Export":
-    """Writes a bundle, or OTLP's file format, to a path or a URL."""
+    """Writes a bundle or OTLP's file format to a path or a URL. In a folder, it picks a name."""
     from replay.deliver import export as exporting
 
-    check_output(target := _config_in(options).expanded(os.fspath(output)))
+    target = _config_in(options).expanded(os.fspath(output))
+    if not os.path.isdir(target):
+        check_output(target)
     traces = _one_of("traces", traces, TRACES_CHOICES)
-    with start(paths, options, "send") as job:
+    with _started(paths, options, "send") as job:
         return exporting.export(job, target, otlp_json, traces, settle)
+
+
+def inspect(
+    *paths: AnyPath, silent_for: int | None = None, **options: Unpack[Options]
+) -> "Inspection":
+    """Checks bundles. A sender is overdue whose last export is over `silent_for` days old.
+
+    So is anyone in the `people` file who has sent none. Check the result's `problems`.
+    """
+    from replay import inspection
+    from replay.teams.people import read_people
+
+    if unused := options.keys() - {"people", "tz", "config", "watcher"}:
+        raise TypeError(f"unexpected keyword argument {min(unused)!r}")
+    config, people = _config_in(options), options.get("people")
+    expected = read_people(Path(config.expanded(os.fspath(people)))).labels if people else ()
+    today = Selection.parse(config, tz=options.get("tz")).today()
+    since = None if silent_for is None else today - timedelta(silent_for)
+    found = [resolved(config.expanded(os.fspath(path))) for path in paths]
+    return inspection.inspect(found, expected, since, options.get("watcher") or Watcher())
 
 
 def forget(
     *,
     content: bool = False,
-    where: Where = None,
     confirm: "Callable[[Erasure], bool] | None" = None,
     **options: Unpack[Options],
 ) -> "Erasure":
     """Erases content, or the sessions picked by `where` and `until`, unless `confirm` says no."""
     from replay import forget as forgetting
 
-    if unused := options.keys() - {"until", "tz", "config", "watcher"}:
+    if unused := options.keys() - {"where", "until", "tz", "config", "watcher"}:
         raise TypeError(f"unexpected keyword argument {min(unused)!r}")
     _config_in(options)
-    lists = {key: [v] if isinstance(v, str) else v for key, v in (where or {}).items()}
+    where = options.pop("where", None) or {}
+    lists = {key: [v] if isinstance(v, str) else v for key, v in where.items()}
     return forgetting.forget(content, lists, options, confirm or (lambda _: True))
+
+
+@contextmanager
+def _started(paths: Sequence[AnyPath], options: Options, purpose: Purpose) -> Iterator[Job]:
+    """A job by which whole sessions leave."""
+    with start(paths, options, purpose) as job:
+        job.where.require_whole_sessions()
+        if not job.where.names.keys() <= set(KEYS):
+            Reporter(job, None)  # which knows the labels
+        _require_one_user(job, options)
+        yield job
+
+
+def _require_one_user(job: Job, options: Options) -> None:
+    """Among several people's sessions, those with no user are seldom all one person's."""
+    user = options.get("user")
+    if user and job.store.has_bundles() and len(users := stated_users(job)) > 1:
+        raise UsageError(
+            f"--user would give {user} every session that has no user, and these are of"
+            f" {len(users)} users. To pick one, use --where user={user}"
+        )
 
 
 def _one_of(name: str, value: str | None, accepted: Sequence[str]) -> str | None:

@@ -1,12 +1,14 @@
 """Settings: variables first, then `config.toml`. Nothing else reads the environment."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from replay.errors import UsageError
+from replay.keys import LABEL_NAME, MAX_LABEL, MAX_LABELS, RESERVED, label_name
 
 #: The config file's name for each variable. Keys have none: they stay out of that file.
 FILE_KEYS = {
@@ -20,7 +22,13 @@ KEY_VARIABLES = (
     *("FI_API_KEY", "FI_SECRET_KEY", "PHOENIX_API_KEY", "LANGFUSE_SECRET_KEY"),
     *("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"),
 )
-LIST_KEYS = ("exclude", "redact")
+HEADER_VARIABLES = (
+    "PHOENIX_CLIENT_HEADERS",
+    "OTEL_EXPORTER_OTLP_HEADERS",
+    "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
+)
+LIST_KEYS = ("exclude", "redact", "share")
+SHAREABLE = ("repo", "branch")
 _HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
 #: For each platform, the variable that names the data folder, and its place in the home folder.
 _DATA_FOLDERS = {
@@ -42,6 +50,8 @@ class Config:
         self._settings = _read(self.file) if self.file.exists() else {}
         self.exclude: list[str] = self._settings.get("exclude", [])
         self.redact: list[str] = self._settings.get("redact", [])
+        self.share: list[str] = self._settings.get("share", [])
+        self.labels = _labels(self.file, self._settings.get("labels", {}))
 
     def get(self, variable: str) -> str | None:
         """A setting, trimmed. An empty one is unset."""
@@ -78,7 +88,10 @@ class Config:
 
     @property
     def keys(self) -> list[str]:
-        return [key for name in KEY_VARIABLES if (key := self.get(name))]
+        """Those that the backends are given, also as the last word of a header."""
+        headers = ",".join(self.get(name) or "" for name in HEADER_VARIABLES)
+        in_headers = re.findall(r"(?:=|%20| )((?:(?!%20)[^ ,=]){12,}=*) *(?=,|$)", headers)
+        return [key for name in KEY_VARIABLES if (key := self.get(name))] + in_headers
 
     def _data_folder(self) -> Path:
         """The process's own user has one, also where a caller passes only some variables."""
@@ -96,11 +109,11 @@ def _read(file: Path) -> dict[str, Any]:
         settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UsageError(f"{file}: {error}") from None
-    known = [*FILE_KEYS.values(), *LIST_KEYS]
+    known = [*FILE_KEYS.values(), *LIST_KEYS, "labels"]
     for key, value in settings.items():
         if key not in known:
             raise UsageError(f"{file}: unknown setting {key!r}. Accepted: {', '.join(known)}")
-        if key not in LIST_KEYS and not isinstance(value, str | int):
+        if key in FILE_KEYS.values() and not isinstance(value, str | int):
             raise UsageError(f"{file}: {key} must be a string or a number")
         if key in LIST_KEYS and not (
             isinstance(value, list) and all(isinstance(item, str) and item for item in value)
@@ -109,4 +122,25 @@ def _read(file: Path) -> dict[str, Any]:
     for folder in settings.get("exclude", []):
         if not (folder.startswith(("/", "~", "*")) or os.path.isabs(folder)):
             raise UsageError(f"{file}: exclude {folder!r} must start with /, ~ or *")
+    if unknown := set(settings.get("share", [])) - set(SHAREABLE):
+        raise UsageError(f"{file}: cannot share {min(unknown)!r}. Accepted: {', '.join(SHAREABLE)}")
     return settings
+
+
+def _labels(file: Path, table: object) -> dict[str, str]:
+    """A setting that is written below `[labels]` lands in it, and would silently not hold."""
+    if not isinstance(table, dict):
+        raise UsageError(f'{file}: labels must be a table, as in [labels] and then team = "web"')
+    if len(table) > MAX_LABELS:
+        raise UsageError(f"{file}: there are over {MAX_LABELS} labels")
+    for name, value in table.items():
+        if name in (*FILE_KEYS.values(), *LIST_KEYS):
+            raise UsageError(f"{file}: {name} is a setting, and must stand above [labels]")
+        if not re.fullmatch(LABEL_NAME, name.replace("-", "_")) or label_name(name) in {
+            "",
+            *RESERVED,
+        }:
+            raise UsageError(f"{file}: a label cannot be named {name!r}")
+        if not (isinstance(value, str | int) and 0 < len(str(value).strip()) <= MAX_LABEL):
+            raise UsageError(f"{file}: label {name} must be a text of 1 to {MAX_LABEL} characters")
+    return {label_name(name): str(value).strip() for name, value in table.items()}

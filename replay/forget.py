@@ -17,11 +17,12 @@ from replay.privacy.exclusion import Exclusion, Worktrees
 from replay.privacy.forgotten import Forgotten, Header, Stretch
 from replay.recorder import sealing
 from replay.rollup.facts import is_model_call
-from replay.rollup.filters import matches
 from replay.runtime import leftovers
 from replay.selection import END_OF_TIME
 from replay.store import shelf
 from replay.store.erasing import headers_in
+from replay.teams import attribution
+from replay.teams.repos import Repos
 
 KEYS = ("user", "project", "session", "agent")
 Where = Mapping[str, Sequence[str]]
@@ -52,6 +53,8 @@ def forget(
 ) -> Erasure:
     if unknown := where.keys() - set(KEYS):
         raise UsageError(f"unknown key {min(unknown)!r}. Accepted: {', '.join(KEYS)}")
+    if not all(map(all, where.values())):
+        raise UsageError("--where needs a value, as in project=shop")
     if not (content or where or options.get("until")):
         raise UsageError("say what to erase: --content, --where KEY=VALUE or --until DAY")
     with start((), options) as job:  # sessions that were never read are forgotten too
@@ -78,6 +81,7 @@ def _forget_sessions(
         now.save(home.config.home)
         in_use = {s.project for s in home.sessions.values() if s.trace_id not in picked}
         Worktrees(home.config).forget({session.project for session in erasure.sessions} - in_use)
+        Repos(home.config).keep_only([folder for folder in in_use if folder])
     home.scrub(_disposable(stores), content_of=())
     return erasure._replace(is_done=True)
 
@@ -168,7 +172,9 @@ class _Home:
 
     def _meant(self, key: str, name: str, values: set[str]) -> list[str]:
         if key == "project":  # and all below it
-            is_named = partial(matches, self.config, key, name=name.replace("\\", "/"))
+            is_named = partial(
+                attribution.Where(self.config, {key: name.replace("\\", "/")}).keeps, key
+            )
             return [value for value in values if any(map(is_named, _with_those_above(value)))]
         if found := [value for value in values if value == name or fnmatchcase(value, name)]:
             return found

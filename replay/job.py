@@ -21,6 +21,8 @@ from replay.store import shelf
 from replay.store.records import Family
 from replay.store.refresh import read_in_chunks
 from replay.store.store import Intake, Store
+from replay.teams.attribution import Attribution, People, Typed, Where
+from replay.teams.repos import Repos
 
 if TYPE_CHECKING:
     import polars as pl
@@ -42,6 +44,9 @@ class Options(TypedDict, total=False):
     agent: str | None
     tz: str | None
     user: str | None
+    #: As in `{"repo": "acme/*", "team": ["web", "payments"]}`.
+    where: Typed | None
+    people: AnyPath | None
     with_content: bool
     scheduler: str | None
     #: The default reads this process's variables.
@@ -76,6 +81,12 @@ class Job:
         self._paths = sorted({resolved(config.expanded(os.fspath(path))) for path in paths})
         #: For the spans that name none.
         self.user = options.get("user") or (None if self._paths else config.get("REPLAY_USER"))
+        self.where = Where(config, options.get("where") or {})
+        self.people = People([], {})
+        if people := options.get("people"):
+            from replay.teams.people import read_people
+
+            self.people = read_people(Path(config.expanded(os.fspath(people))))
         if address := options.get("scheduler"):
             from replay.runtime.cluster import Cluster
 
@@ -131,6 +142,16 @@ class Job:
             Worktrees(self.config).learn(self.store.working_directories())
         return Exclusion(self.config)
 
+    @cached_property
+    def attribution(self) -> Attribution:
+        """The config file's labels are for this machine's own sessions, as its user is."""
+        labels = {} if self._paths else self.config.labels
+        return Attribution(self._repos(), self.user, labels, self.people)
+
+    def _repos(self) -> Repos:
+        (repos := Repos(self.config)).learn(self.store.working_directories())
+        return repos
+
     def _refreshed(self) -> Intake:
         """Whether a session is excluded depends on its kin, so content is read only after them."""
         policy = self.policy
@@ -152,8 +173,9 @@ class Job:
             policy,
             lambda files: read_in_chunks(policy, self.workers, self.watcher, files),
         )
-        if intake.files_read:  # also with nothing excluded: that may come when they are gone
+        if intake.files_read:  # their checkouts may be gone by the time that anyone asks
             Worktrees(self.config).learn(self.store.working_directories())
+            self._repos()
         return intake
 
     def _seal_abandoned_journals(self) -> None:

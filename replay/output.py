@@ -1,7 +1,9 @@
 """Files that the user names with `-o`."""
 
+import hashlib
 import os
-from contextlib import AbstractContextManager
+import re
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +23,36 @@ def check_output(target: str) -> None:
             head = file.read(4096)
         if SESSION_HEADER.search(head) or target.endswith(".jsonl.gz"):
             raise UsageError(f"{target} is an agent's session file, and is never written to")
+
+
+def publish(draft: Path, target: str, stem: str, ending: str) -> str:
+    """Copies a finished file of a scratch folder, whole or not at all, and returns where to.
+
+    In a folder it is named by `stem` and its checksum, so that it never takes another's place.
+    """
+    import shutil
+
+    def own_name() -> str:
+        with draft.open("rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()[:8]
+        return f"{re.sub(r'[^A-Za-z0-9@.-]+', '_', stem).lstrip('.')[-100:]}-{checksum}{ending}"
+
+    if is_url(target):
+        from replay.runtime import remote
+
+        remote.put(
+            draft, url := remote.below(target, own_name()) if remote.is_folder(target) else target
+        )
+        return url
+    is_folder = os.path.isdir(target)
+    path = Path(target, own_name()) if is_folder else Path(target)
+    (draft.parent / leftovers.OUTPUT_NOTE).write_bytes(bytes(path.resolve().parent))
+    with draft.open("rb") as source, open_output(path) as file:
+        shutil.copyfileobj(source, file)
+    if is_folder and (writers := os.stat(target).st_mode & 0o022):
+        with suppress(PermissionError):  # a network share may have its own rules
+            path.chmod(0o600 | writers << 1)  # a folder that others write to is a team's
+    return str(path)
 
 
 def open_output(path: Path) -> AbstractContextManager[BinaryIO]:

@@ -35,8 +35,8 @@ class Selection(NamedTuple):
         if agent and agent not in AGENTS:
             raise UsageError(f"unknown agent {agent!r}. Accepted: {', '.join(AGENTS)}")
         zone = _local_zone(config) if tz in (None, "local") else _zone(str(tz))
-        start = midnight(_day(since, zone), zone) if since else 0
-        end = midnight(_day(until, zone) + timedelta(1), zone) if until else END_OF_TIME
+        start = midnight(_days(since, zone)[0], zone) if since else 0
+        end = midnight(_days(until, zone)[1] + timedelta(1), zone) if until else END_OF_TIME
         if start >= end:
             raise UsageError(f"--since {since} is after --until {until}")
         local = (config.get("TZ") or "").lstrip(":") or "/".join(dict.fromkeys(time.tzname))
@@ -44,6 +44,14 @@ class Selection(NamedTuple):
 
     def moment(self, milliseconds: int) -> datetime:
         return datetime.fromtimestamp(milliseconds / 1000, self.zone).astimezone(self.zone)
+
+    def today(self) -> date:
+        return self.moment(round(time.time() * 1000)).date()
+
+    def days(self) -> tuple[date | None, date]:
+        """The first, if there is one, and the last, which is today at the latest."""
+        last = self.moment(self.end - 1).date() if self.end < END_OF_TIME else date.max
+        return self.moment(self.start).date() if self.start else None, min(last, self.today())
 
 
 def midnight(day: date, zone: tzinfo | None) -> int:
@@ -71,6 +79,14 @@ def _zone(name: str) -> tzinfo:
         ) from None
 
 
+def _days(value: date | str, zone: tzinfo | None) -> tuple[date, date]:
+    """The first and the last of a month, or one day twice."""
+    if re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", str(value)):
+        first = _day(f"{value}-01", zone)
+        return first, (first + timedelta(31)).replace(day=1) - timedelta(1)
+    return (day := _day(value, zone)), day
+
+
 def _day(value: date | str, zone: tzinfo | None) -> date:
     text = str({"today": "0d", "yesterday": "1d"}.get(str(value), value))
     if ago := re.fullmatch(r"(\d{1,4})d", text):
@@ -79,6 +95,6 @@ def _day(value: date | str, zone: tzinfo | None) -> date:
         day = date.fromisoformat(text)
     except ValueError:
         raise UsageError(
-            f"unknown date {text!r}. Accepted: YYYY-MM-DD, today, yesterday, or days ago as in 7d"
+            f"unknown date {text!r}. Accepted: YYYY-MM-DD, YYYY-MM, today, yesterday, or as in 7d"
         ) from None
     return min(max(day, date(1970, 1, 3)), date(2999, 1, 1))

@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from replay import api
@@ -27,37 +27,66 @@ from replay.forget import held_content
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
 from replay.runtime.watcher import Watcher
-from replay.schedule import last_run
+from replay.schedule import runs
+from replay.schedule.checkup import Problem, installed_jobs, job_problems
+from replay.schedule.nightly import NightlyJob
+from replay.schedule.runs import Run
+from replay.schedule.schedulers import Scheduler
+from replay.sources.discovery import is_url
 
-#: What is wrong, and how to put it right.
-Problem = tuple[str, str]
 LOW_DISK_BYTES = 10 << 20
+RECENT_RUNS = 7
+#: Uploads by hand have stopped if spans wait and none was made for this long.
+IDLE_DAYS = 30
 
 
-def status(
-    config: Config, to: str, name: str | None, traces: str | None, watcher: Watcher
-) -> dict[str, Any]:
-    backend = backends.configured(to, config)
+class Asked(NamedTuple):
+    """A destination, and the sessions that go there. The names are the command line's."""
+
+    to: str | None = None
+    destination: str | None = None
+    traces: str | None = None
+    paths: Sequence[str] = ()
+    since: str | None = None
+    agent: str | None = None
+    user: str | None = None
+    where: Sequence[str] = ()
+
+    @classmethod
+    def by(cls, job: NightlyJob) -> "Asked":
+        return cls._make(getattr(job.options, name) for name in cls._fields)
+
+
+def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
+    """A shell that names no destination of its own is shown the nightly job's."""
+    problems: list[Problem] = []
+    jobs = installed_jobs(config, problems)
     slots = [slot_of(config, agent, project) for agent in AGENTS for project in (None, Path.cwd())]
     slots = [slot for slot in dict.fromkeys(slots) if slot.is_ours]
-    problems = [*_recorder_problems(config, slots), *_setup_problems(config, backend)]
-    result = None
-    try:
-        result = api.upload(
-            to=to, destination=name, traces=traces, dry_run=True, config=config, watcher=watcher
-        )
-        with Destination(config, backend, UploadOptions(name), watcher) as destination:
-            problems += _delivery_problems(config, destination, result)
-    except (ReplayError, OSError, sqlite3.OperationalError) as error:
-        problems += [(cause(error), "Put that right, and run `replay status` again")]
-    if (last := last_run.load(config)) and last["exit_code"]:
-        why = "; ".join(last["problems"][-3:])
-        problems += [
-            (f"The last upload failed: {why}", "Run `replay upload` to see if it still does")
-        ]
+    shell, backend = config, backends.configured(asked.to or backends.DEFAULT, config)
+    for job, _ in jobs:
+        own = Asked.by(job)
+        if backend.missing and own.to and asked.to in (None, own.to):
+            config, asked = job.config, Asked(own.to, own.destination, own.traces)
+            backend = backends.configured(own.to, config)
+    problems += _recorder_problems(config, slots)
+    # Someone who only wants reports has set none of them.
+    unset = backends.configured(asked.to or backends.DEFAULT, Config({"REPLAY_HOME": os.devnull}))
+    if backend.missing and (asked.to or len(backend.missing) < len(unset.missing)) and not jobs:
+        problems += [(f"Not set: {', '.join(backend.missing)}", "Needed to upload only")]
+    problems += _double_export_problems(shell, backend)
+    result = _pending(config, asked, watcher, problems)
+    log = runs.load(config.home)
+    by_hand = {run.destination: run for run in log if not run.job}
+    described = [_job_status(*found, shell, watcher, problems) for found in jobs]
+    if (last := by_hand.get(str(backend))) and str(backend) not in (
+        j["destination"] for j in described
+    ):
+        problems += _manual_problems(last, result)
     searched = result.intake.searched if result else usual_places(config, ()).roots
     return {
         "home": str(config.home),
+        "user": config.get("REPLAY_USER"),
         "folders": [{"path": folder, "exists": os.path.isdir(folder)} for folder in searched],
         "files": result.intake.files if result else 0,
         "sessions": result.sessions if result else 0,
@@ -68,14 +97,90 @@ def status(
         },
         "content": held_content(config) if result else None,
         "destination": str(backend),
+        "missing_settings": list(backend.missing),
         "read_back": bool(result and result.read_back),
         "pending_spans": result.sent if result else 0,
         "excluded_sessions": result.excluded_sessions if result else 0,
         "held_back": result.held_back if result else 0,
         "traced_live": result.traced_live if result else 0,
-        "last_run": last,
-        "problems": [{"problem": problem, "fix": fix} for problem, fix in problems],
+        "last_run": next((run._asdict() for run in reversed(log) if not run.is_running), None),
+        "uploads_by_hand": [run._asdict() for run in by_hand.values()],
+        "jobs": described,
+        "problems": [{"problem": problem, "fix": fix} for problem, fix in dict.fromkeys(problems)],
     }
+
+
+def _pending(
+    config: Config, asked: Asked, watcher: Watcher, problems: list[Problem]
+) -> UploadResult | None:
+    to, pairs = asked.to or backends.DEFAULT, [text.split("=", 1) for text in asked.where]
+    try:
+        result = api.upload(
+            *asked.paths,
+            to=to,
+            destination=asked.destination,
+            traces=asked.traces,
+            since=asked.since,
+            agent=asked.agent,
+            user=asked.user,
+            where={key: [v for k, v in pairs if k == key] for key, _ in pairs},
+            dry_run=True,
+            config=config,
+            watcher=watcher,
+        )
+        backend, options = backends.configured(to, config), UploadOptions(asked.destination)
+        with Destination(config, backend, options, watcher) as destination:
+            problems += _delivery_problems(config, destination, result)
+    except (ReplayError, OSError, sqlite3.OperationalError) as error:
+        problems += [(cause(error), "Put that right, and run `replay status` again")]
+        return None
+    return result
+
+
+def _job_status(
+    job: NightlyJob,
+    scheduler: Scheduler | None,
+    shell: Config,
+    watcher: Watcher,
+    problems: list[Problem],
+) -> dict[str, Any]:
+    problems += job_problems(job, scheduler)
+    destination, pending, has_other_keys = job.options.output, None, False
+    if not destination:
+        asked = Asked.by(job)
+        ours, theirs = (
+            backends.configured(asked.to or backends.DEFAULT, c) for c in (job.config, shell)
+        )
+        has_other_keys = (
+            not theirs.missing and theirs.url == ours.url and theirs.headers != ours.headers
+        )
+        destination = str(ours)
+        if all(is_url(path) or os.path.exists(path) for path in asked.paths):
+            pending = _pending(job.config, asked, watcher, problems)
+    return {
+        "name": job.name,
+        "scheduler": scheduler and scheduler.kind,
+        "hour": job.hour,
+        "command": job.task,
+        "settings": str(job.file),
+        "destination": destination,
+        "has_other_keys": has_other_keys,
+        "pending_spans": pending and pending.sent,
+        "runs": [
+            run._asdict() | {"is_running": run.is_running} for run in job.runs()[-RECENT_RUNS:]
+        ],
+    }
+
+
+def _manual_problems(last: Run, result: UploadResult | None) -> Iterator[Problem]:
+    days = (datetime.now().astimezone() - last.began).days
+    if last.has_failed:
+        yield f"The last upload failed: {last.cause}", "Upload again to see if it still does"
+    elif days >= IDLE_DAYS and result and result.sent:
+        yield (
+            f"The last upload was {days} days ago, and {result.sent:,} spans are pending",
+            "Upload, or have it done every night with `replay schedule --install`",
+        )
 
 
 def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
@@ -112,12 +217,7 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
             yield f"On {when:%F at %R} the recorder {note['problem']}", fix
 
 
-def _setup_problems(config: Config, backend: Backend) -> Iterator[Problem]:
-    if backend.missing:
-        yield (
-            f"Not set: {', '.join(backend.missing)}",
-            "Needed to upload only. Or pick another backend with --to",
-        )
+def _double_export_problems(config: Config, backend: Backend) -> Iterator[Problem]:
     omp_sends_to = config.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or config.get(
         "OTEL_EXPORTER_OTLP_ENDPOINT"
     )
@@ -145,7 +245,7 @@ def _delivery_problems(
                     "Remove it to let replay send everything, or keep both",
                 )
     ledger = destination.ledger
-    if count := ledger.spans_in(State.DOUBT):
+    if (count := ledger.spans_in(State.DOUBT)) and not ledger.is_in_use():
         yield f"{count:,} spans are in doubt", "The next upload takes them up"
     if result.set_aside:
         yield (

@@ -172,6 +172,6 @@ def test_many_peoples_bundles_are_reported_by_user(new_machine, tmp_path):
         machine = new_machine()
         Session(number, START + number * DAY).prompt(number).write(machine.sessions)
         machine.run("export", "-o", team / f"{user}.zip", REPLAY_USER=user)
-    rows = new_machine().json("report", team, "--by", "user", "--user", "lead")["rows"]
+    rows = new_machine().json("report", team, "--by", "user")["rows"]
     found = [(row["user"], row["total_tokens"], row["last_activity"][:10]) for row in rows]
     assert found == [("dev-b", 4, "2026-09-23"), ("dev-a", 2, "2026-09-22")]

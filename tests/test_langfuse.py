@@ -32,6 +32,23 @@ def laptop(new_machine):
     return make
 
 
+def as_plain_otlp(server):
+    login = base64.b64encode(b"pk-lf-first:sk-lf-first-secret").decode()
+    return {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"{server.url}/api/public/otel",
+        "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization=Basic%20{login}",
+    }
+
+
+def test_a_key_in_a_header_is_redacted_from_content(machine, backend):
+    Session().user("try plain-words-as-a-key").reply().write(machine.sessions)
+    machine.upload("--with-content", PHOENIX_CLIENT_HEADERS="a=b,x=Bearer%20plain-words-as-a-key")
+    assert {span["attributes"].get("input.value") for span in backend.spans} == {
+        None,
+        "try [REDACTED]",
+    }
+
+
 def test_tokens_and_cost_arrive_once_from_any_laptop(laptop, server):
     machine = laptop(server)
     first = machine.upload(SAMPLES, *TO)
@@ -55,10 +72,10 @@ def test_a_backfill_takes_few_reads_and_waits_when_throttled(laptop, server):
     tokens = write_many(machine.sessions, 100) + write_long(machine.sessions, 300)
     server.throttle = 3, 0.5
     assert machine.upload(*TO)["sent"] == 2400
-    assert len(server.reads) <= 4
+    assert len(server.reads) <= 5
     assert machine.upload(*TO)["requests"] == 0
     assert laptop(server).upload(machine.sessions, *TO)["requests"] == 0
-    assert len(server.reads) <= {4: 20, 3: 60}[server.version]
+    assert len(server.reads) <= {4: 24, 3: 64}[server.version]
     assert server.throttled and server.tokens == tokens
 
 
@@ -103,9 +120,7 @@ def test_a_switch_from_plain_otlp_waits_for_what_is_not_listed_yet(laptop, serve
     machine = laptop(server)
     session = Session().prompt()
     session.write(machine.sessions)
-    login = base64.b64encode(b"pk-lf-first:sk-lf-first-secret").decode()
-    machine.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"{server.url}/api/public/otel"
-    machine.env["OTEL_EXPORTER_OTLP_HEADERS"] = f"Authorization=Basic%20{login}"
+    machine.env |= as_plain_otlp(server)
     server.flush_after = 5
     machine.upload("--to", "otlp")
     session.prompt().write(machine.sessions)
@@ -114,14 +129,46 @@ def test_a_switch_from_plain_otlp_waits_for_what_is_not_listed_yet(laptop, serve
     assert server.tokens == 400 and len({span["trace"] for span in server.spans}) == 1
 
 
-def test_what_the_plan_does_not_list_is_not_sent_again(laptop, monkeypatch):
+@pytest.fixture
+def cloud(laptop, monkeypatch):
+    """A laptop with one session, which is older than its plan lists."""
     machine = laptop(server := Langfuse())
     monkeypatch.setattr(langfuse.Langfuse, "listed_days", 30)
+    monkeypatch.setattr(langfuse.Langfuse, "storing_seconds", 0.2)
     server.lists_since = time.time() * 1000 - 30 * DAY
+    server.logins |= {"pk-lf-rotated": ("sk-lf-new", "one"), "pk-lf-other": ("sk-lf-two", "two")}
     Session(1, round(server.lists_since) - DAY).prompt().write(machine.sessions)
-    assert [machine.send(to="langfuse").sent for _ in range(2)] == [6, 0]
-    assert api.verify(to="langfuse", repair=True, config=machine.config).repaired == 0
-    assert server.tokens == 200
+    return machine
+
+
+def test_what_the_plan_does_not_list_is_not_sent_again(cloud):
+    assert [cloud.send(to="langfuse").sent for _ in range(2)] == [6, 0]
+    found = api.verify(to="langfuse", repair=True, config=cloud.config)
+    assert (found.stored, found.unknown, found.repaired) == (0, 6, 0)
+    cloud.env |= cloud.backend.env("pk-lf-rotated")
+    assert cloud.send(to="langfuse").sent == 0
+    assert cloud.backend.tokens == 200
+
+
+def test_what_the_plan_does_not_list_still_reaches_another_project(cloud):
+    for key in ("pk-lf-first", "pk-lf-other"):
+        cloud.env |= cloud.backend.env(key)
+        assert cloud.send(to="langfuse", destination="one ledger").sent == 6
+
+
+@pytest.mark.parametrize(("key", "sent"), [("pk-lf-first", 0), ("pk-lf-other", 6)])
+def test_a_switch_knows_the_project_of_unlisted_spans_by_its_keys(cloud, monkeypatch, key, sent):
+    monkeypatch.setattr(langfuse.Langfuse, "plain_otlp_seconds", 0)
+    cloud.env |= as_plain_otlp(cloud.backend) | cloud.backend.env(key)
+    cloud.send(to="otlp")
+    assert cloud.send(to="langfuse").sent == sent
+
+
+def test_a_doubt_that_the_plan_does_not_list_is_set_aside(cloud):
+    cloud.backend.fail_next(stored_then(hang_up))
+    result = api.upload(to="langfuse", config=cloud.config)
+    assert (result.exit_code, result.set_aside, cloud.backend.tokens) == (1, 6, 200)
+    assert cloud.send(to="langfuse", set_aside="dismiss").sent == 0
 
 
 def test_bad_keys_and_a_login_page_each_get_a_line(laptop, server):

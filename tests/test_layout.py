@@ -4,9 +4,9 @@ import re
 from tests.support.machine import ROOT
 
 #: Each may import only those after it.
-LAYERS = """__main__ cli status schedule api forget deliver render rollup output job selection
-otlp trace store normalize recorder sources formats privacy
-model agents runtime config errors __init__"""
+LAYERS = """__main__ cli status schedule api forget inspection deliver render rollup output
+job selection otlp trace store normalize recorder teams sources formats privacy
+model agents runtime config keys errors __init__"""
 SOURCES = {
     path.relative_to(ROOT / "replay").with_suffix(""): path.read_text()
     for path in (ROOT / "replay").rglob("*.py")

@@ -222,3 +222,15 @@ def test_a_trace_too_large_to_open_is_told_with_the_flag(machine):
         said = machine.run("upload", *flags).stdout
         assert "Large traces   1 (over 1,000 spans" in said and "--traces prompt" in said
     assert machine.upload()["large_traces"] == 0
+
+
+def test_a_fork_that_went_alone_is_found_under_the_parent_it_named(new_machine, tmp_path):
+    first = Session(1).prompt()
+    second = first.fork(2).prompt(3)
+    files = [
+        session.write(tmp_path / "all") for session in (first, second, second.fork(3).prompt(6))
+    ]
+    machine = new_machine().reading_back()
+    machine.upload(files[-1], *BY_PROMPT)
+    new_machine(machine.backend).reading_back().upload(*files, *BY_PROMPT)
+    assert machine.backend.tokens == 218

@@ -1,9 +1,6 @@
-"""install, uninstall, schedule and status."""
+"""install, uninstall and status."""
 
 import json
-import plistlib
-import re
-import subprocess
 
 import pytest
 
@@ -89,69 +86,6 @@ def test_status_tells_what_is_pending_and_what_went_wrong(machine, backend):
     assert "sent 14 spans, exit 0" in machine.run("status").stdout
     assert "FI_API_KEY" in problems(machine, FI_API_KEY=None)
     assert "built-in OpenTelemetry" in problems(machine, OTEL_EXPORTER_OTLP_ENDPOINT=backend.url)
-
-
-def as_cron_would(line):
-    """A bare % ends the command, and cron takes the backslash off the others."""
-    command = re.split(r"(?<!\\)%", line.split(None, 5)[5])[0].replace(r"\%", "%")
-    bare = {"PATH": "/usr/bin:/bin", "HOME": "/nonexistent", "SHELL": "/bin/sh"}
-    return subprocess.run(["/bin/sh", "-c", command], env=bare, capture_output=True, cwd="/")
-
-
-def test_the_cron_line_runs_with_what_the_shell_resolved(new_machine):
-    machine = new_machine(name="it's 100% home")
-    machine.env |= {"PI_CODING_AGENT_SESSION_DIR": "relative", "REPLAY_USER": "me"}
-    write_many(machine.home / "relative", 1)
-    [line] = machine.run("schedule", "--kind", "cron").stdout.splitlines()
-    assert machine.backend.keys[1] not in line
-    assert (machine.data / "nightly-printed.json").stat().st_mode & 0o077 == 0
-    machine.upload()
-    for spans in (7, 14):
-        done = as_cron_would(line)
-        assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
-        assert [span["attributes"]["user.id"] for span in machine.backend.spans] == ["me"] * spans
-        write_many(machine.home / "relative", 2)
-
-
-@pytest.fixture
-def tools(machine):
-    """Stand-ins for the schedulers' commands, so that the real ones are never touched."""
-    (folder := machine.home / "bin").mkdir()
-    scripts = {
-        "crontab": 'if [ "$1" = -l ]; then cat "$HOME/table"; else cat > "$HOME/table"; fi',
-        "systemctl": 'echo "$@" >> "$HOME/calls"',
-        "launchctl": 'echo "$@" >> "$HOME/calls"',
-    }
-    for name, script in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
-        (folder / name).chmod(0o755)
-    (machine.home / "table").write_text("0 1 * * * backup\n")
-    machine.env["PATH"] = f"{folder}:{machine.env['PATH']}"
-
-
-def test_installing_keeps_other_jobs_and_removing_undoes_it(machine, tools):
-    table = machine.home / "table"
-    for _ in range(2):
-        machine.run("schedule", "--install", "--kind", "cron")
-    assert len(table.read_text().splitlines()) == 2
-    assert json.loads((machine.data / "nightly.json").read_text())["variables"]["FI_API_KEY"]
-    machine.run("schedule", "--remove")
-    assert table.read_text() == "0 1 * * * backup\n"
-    assert not (machine.data / "nightly.json").exists()
-
-
-def test_one_scheduler_replaces_another(machine, tools):
-    machine.run("schedule", "--install", "--kind", "systemd", "--destination", '5% "$x"')
-    service = machine.home / ".config/systemd/user/replay-nightly.service"
-    assert r'"--destination=5%% \"$$x\""' in service.read_text()
-    machine.run("schedule", "--install", "--kind", "launchd", "--hour", "5")
-    agent = plistlib.loads(
-        (machine.home / "Library/LaunchAgents/replay-nightly.plist").read_bytes()
-    )
-    assert (agent["StartCalendarInterval"]["Hour"], service.exists()) == (5, False)
-    assert re.search(
-        "enable --now.*bootstrap.*disable --now", (machine.home / "calls").read_text(), re.S
-    )
 
 
 @pytest.mark.parametrize("command", COMMANDS)

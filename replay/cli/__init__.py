@@ -14,13 +14,13 @@ COMMANDS = {
     "report": "Sum up usage, cost and errors",
     "show": "Draw one session as a tree",
     "export": "Write a bundle to carry across an air gap",
-    "inspect": "Check a bundle and list what it holds",
+    "inspect": "Check bundles, and list what they hold and who sent them",
     "forget": "Erase content, or whole sessions, from what replay keeps",
     "verify": "Ask the backend what it has stored",
     "install": "Install the recorder extension",
     "uninstall": "Remove the recorder extension",
     "status": "Tell what is set up, what is pending and what is wrong",
-    "schedule": "Print or install the nightly job",
+    "schedule": "Print, install or run the nightly job",
     "demo": "Upload the sample sessions into a built-in receiver",
 }
 
@@ -73,6 +73,17 @@ def _end_gently_on_signals() -> None:
         signal.signal(number, gently)
 
 
+def _tell_of_a_dead_job() -> None:
+    from replay.cli import console
+    from replay.config import Config
+    from replay.errors import ReplayError
+    from replay.schedule.nightly import alarm
+
+    with suppress(ReplayError):  # the command itself will name a faulty file, or has no use for it
+        if line := alarm(Config()):
+            console.complain(line)
+
+
 def _run(command: str, arguments: argparse.Namespace) -> int:
     import gc
     import signal
@@ -86,6 +97,8 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool hoards 100 MB
     _end_gently_on_signals()
     try:
+        if sys.stderr.isatty() and command not in ("status", "schedule"):
+            _tell_of_a_dead_job()
         code = int(import_module(f"replay.cli.{command}").run(arguments))
         sys.stdout.flush()
         return code

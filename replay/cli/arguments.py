@@ -20,6 +20,28 @@ def amount(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
+def pair(text: str) -> tuple[str, str]:
+    key, mark, value = text.partition("=")
+    if not (key and mark):
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE, as in repo=shop")
+    return key, value
+
+
+def add_where(parser: ArgumentParser, keys: str) -> None:
+    text = f"only what has this {keys}; takes * and may be repeated"
+    parser.add_argument(
+        "--where", type=pair, action="append", default=[], metavar="KEY=VALUE", help=text
+    )
+
+
+def where(arguments: Namespace) -> dict[str, list[str]]:
+    return {key: [v for k, v in arguments.where if k == key] for key, _ in arguments.where}
+
+
+def add_people(parser: ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--people", metavar="FILE", help=f"a CSV with a user column: {purpose}")
+
+
 def add_sources(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
@@ -29,12 +51,15 @@ def add_sources(parser: ArgumentParser) -> None:
         help="a folder, session file, recording, bundle or URL (default: the usual folders)",
     )
     add = parser.add_argument_group("selection").add_argument
-    add("--since", metavar="DAY", help="YYYY-MM-DD, today, yesterday, or days ago as in 7d")
+    add(
+        "--since", metavar="DAY", help="YYYY-MM-DD, YYYY-MM, today, yesterday, or days ago as in 7d"
+    )
     add("--until", metavar="DAY", help="the last day, included")
     add("--tz", metavar="ZONE", help="the zone of the days (default: local)")
     add("--agent", choices=AGENTS, help="only this agent's sessions")
     add("--user", metavar="NAME", help="label sessions that have no user.id with this")
     add("--scheduler", metavar="ADDRESS", help="run the batches on this Dask cluster")
+    add_where(parser, "user, repo, label or other key")
 
 
 def add_sending(parser: ArgumentParser) -> None:
@@ -56,7 +81,7 @@ def add_content(parser: ArgumentParser) -> None:
 
 
 def add_destination(parser: ArgumentParser) -> None:
-    text = "the kind of backend (default: %(default)s)"
+    text = f"the kind of backend (default: {backends.DEFAULT})"
     parser.add_argument("--to", choices=backends.NAMES, default=backends.DEFAULT, help=text)
     parser.add_argument("--destination", metavar="NAME", help="use the ledger of this name")
     add_traces(parser, "prompt for Phoenix, MLflow and Langfuse")
@@ -90,6 +115,8 @@ def options(arguments: Namespace, config: Config | None = None) -> Options:
         "tz": arguments.tz,
         "agent": arguments.agent,
         "user": arguments.user,
+        "where": where(arguments),
+        "people": getattr(arguments, "people", None),
         "scheduler": arguments.scheduler,
         "with_content": getattr(arguments, "with_content", False),
         "watcher": Watcher() if getattr(arguments, "quiet", False) else Console(),

@@ -1,6 +1,5 @@
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections import defaultdict
+from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from replay import api
@@ -16,28 +15,17 @@ if TYPE_CHECKING:
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--content", action="store_true", help="erase prompts, answers and tools' text alone")
-    text = "pick sessions by user, project, session or agent; takes * and may be repeated"
-    add("--where", type=_pair, action="append", default=[], metavar="KEY=VALUE", help=text)
+    arguments.add_where(parser, "user, project, session or agent")
     add("--until", metavar="DAY", help="pick sessions that were last active on or before this day")
     add("--tz", metavar="ZONE", help="the zone of that day (default: local)")
     add("--yes", action="store_true", help="do not ask")
     arguments.add_format(parser, "text", "json")
 
 
-def _pair(text: str) -> tuple[str, str]:
-    key, _, value = text.partition("=")
-    if not value:
-        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE, as in project=shop")
-    return key, value
-
-
 def run(args: Namespace) -> int:
-    where = defaultdict(list)
-    for key, value in args.where:
-        where[key].append(value)
     erasure = api.forget(
         content=args.content,
-        where=where,
+        where=arguments.where(args),
         confirm=None if args.yes else _ask,
         until=args.until,
         tz=args.tz,

@@ -1,52 +1,134 @@
-import os
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from datetime import date
 
+import msgspec
+
+from replay import api
 from replay.cli import arguments, console
-from replay.errors import Unreadable, UsageError
-from replay.otlp.fields import Field, fields_of
-from replay.render.text import Column, name, pairs, table, whole
+from replay.inspection import Checked, Inspection, Sender
+from replay.otlp.fields import Field
+from replay.render.text import Column, name, pairs, plural, table, whole
 from replay.rollup.fields import Row
-from replay.sources.discovery import is_url
+from replay.sources.discovery import resolved
 
 MAX_LINE, MAX_LINES = 120, 8
+MAX_GAPS = 2
+NO_USER = "(no user)"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a bundle")
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a bundle, or a folder or URL of them"
+    )
+    text = "exit 1 if a sender's last export is older than this, as in 7d"
+    parser.add_argument("--silent-for", type=_days, metavar="DAYS", help=text)
+    arguments.add_people(parser, "these are listed also if they have sent nothing")
     arguments.add_format(parser, "text", "json")
 
 
+def _days(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}d?", text):
+        raise ArgumentTypeError(f"{text!r} is not a number of days, as in 7d")
+    return int(text.removesuffix("d"))
+
+
 def run(args: Namespace) -> int:
-    import msgspec
-
-    from replay.formats.bundle import Bundle
-    from replay.sources.files import open_source
-
-    if not (is_url(args.file) or os.path.isfile(args.file)):
-        raise UsageError(f"{args.file}: not a file")
-    try:
-        with open_source(args.file) as file:
-            bundle = Bundle(file)
-            if not (manifest := bundle.manifest):
-                raise Unreadable("not a replay bundle")
-            fields = fields_of(bundle.parts(), {})
-    except Unreadable as error:
-        raise Unreadable(f"{args.file}: {error}") from None
+    found = api.inspect(
+        *args.paths, silent_for=args.silent_for, people=args.people, watcher=console.Console()
+    )
+    problems = [*found.problems, *(_overdue(sender) for sender in found.senders if sender.overdue)]
+    if not (found.bundles or problems):
+        (console.tell if args.silent_for is None else problems.append)("No bundle was found.")
     if args.format == "json":
-        listed = [field._asdict() for field in fields]
-        print(console.as_json({"manifest": msgspec.to_builtins(manifest), "fields": listed}))
-        return 0
-    facts = [
-        ("Bundle", f"{name(args.file)} (format {manifest.version}, checksums match)"),
-        ("Sessions", whole(manifest.sessions)),
-        ("Spans", whole(manifest.spans)),
-        ("Time", f"{manifest.start:%F %R} to {manifest.end:%F %R} UTC" if manifest.start else "-"),
-        ("Content", "yes" if manifest.content else "no"),
-        *(("Part", f"{name(part.name)}  sha256 {name(part.sha256)}") for part in manifest.parts),
+        print(console.as_json(_as_data(found, problems)))
+    elif [bundle.path for bundle in found.bundles] == [*map(resolved, args.paths)][:1]:
+        print(
+            _facts(found.bundles[0]),
+            _senders_table(found.senders),
+            fields_table(found.fields),
+            sep="\n\n",
+        )
+    elif found.senders:
+        spans = sum(bundle.manifest.spans for bundle in found.bundles)
+        with_content = sum(bundle.manifest.content for bundle in found.bundles)
+        print(_senders_table(found.senders))
+        held = f"{plural(len(found.bundles), 'sound bundle')} with {plural(spans, 'span')}"
+        print(f"\n{held}; {with_content:,} with content.")
+    for problem in problems:
+        console.complain(problem)
+    return int(bool(problems))
+
+
+def _overdue(sender: Sender) -> str:
+    last = f"last exported on {sender.last_export}" if sender.last_export else "has sent no bundle"
+    return f"overdue: {sender.user or NO_USER} {last}"
+
+
+def _as_data(found: Inspection, problems: list[str]) -> dict[str, object]:
+    """`manifest` is that of the one bundle, if there is just one."""
+    bundles = [{"path": b.path, "manifest": msgspec.to_builtins(b.manifest)} for b in found.bundles]
+    return {
+        "manifest": bundles[0]["manifest"] if len(bundles) == 1 else None,
+        "bundles": bundles,
+        "senders": [sender._asdict() for sender in found.senders],
+        "fields": [field._asdict() for field in found.fields],
+        "problems": problems,
+    }
+
+
+def _facts(bundle: Checked) -> str:
+    manifest = bundle.manifest
+    return pairs(
+        [
+            ("Bundle", f"{name(bundle.path)} (format {manifest.version}, checksums match)"),
+            ("Sessions", whole(manifest.sessions)),
+            ("Spans", whole(manifest.spans)),
+            (
+                "Time",
+                f"{manifest.start:%F %R} to {manifest.end:%F %R} UTC" if manifest.start else "-",
+            ),
+            ("Content", "yes" if manifest.content else "no"),
+            *(
+                ("Part", f"{name(part.name)}  sha256 {name(part.sha256)}")
+                for part in manifest.parts
+            ),
+        ]
+    )
+
+
+def _senders_table(senders: list[Sender]) -> str:
+    """A bundle that does not say when it was made is dated by its spans, and marked with a ~."""
+    rows: list[Row] = [
+        sender._asdict()
+        | {
+            "user": sender.user or NO_USER,
+            "last_export": "~" * (not sender.version) + str(sender.last_export)
+            if sender.last_export
+            else "never",
+            "first_day": str(sender.first_day or ""),
+            "gaps": _gaps(sender.gaps) if sender.bundles else None,
+            "version": sender.version or ("not stated" if sender.bundles else None),
+        }
+        for sender in senders
     ]
-    print(pairs(facts), fields_table(fields), sep="\n\n")
-    return 0
+    columns = [
+        Column("Sender", "user"),
+        Column("Last export", "last_export"),
+        Column("From", "first_day", spare=2),
+        Column("Days", "days_covered", whole),
+        Column("Gaps", "gaps"),
+        Column("Bundles", "bundles", whole, 1),
+        Column("Version", "version"),
+    ]
+    return table(columns, rows, None, console.width())
+
+
+def _gaps(gaps: Sequence[tuple[date, date]]) -> str:
+    latest = [f"{first}" + f" to {last}" * (last > first) for first, last in gaps[-MAX_GAPS:]]
+    earlier = len(gaps) - len(latest)
+    return ", ".join(latest) + f" and {earlier} earlier" * bool(earlier) or "none"
 
 
 def fields_table(fields: Sequence[Field]) -> str:

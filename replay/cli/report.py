@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 from replay import api
 from replay.cli import arguments, console
 from replay.errors import UsageError
+from replay.keys import KEYS
 from replay.output import check_output, open_output
 from replay.render import reports
-from replay.rollup.fields import KEYS
-from replay.rollup.filters import FILTER_KEYS
 from replay.rollup.reporter import Reporter
 from replay.rollup.usage import Usage, parse_keys
 
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from replay.rollup.health import Health
 
 _FORMATS = ("table", "json", "csv", "parquet", "html")
+#: Each has a flag of its own, short for `--where`.
+FILTER_KEYS = ("session", "project", "model", "provider", "tool", "purpose")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,10 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--by",
         action="append",
         metavar="KEYS",
-        help=f"any of {', '.join(KEYS)}, with commas (default: day)",
+        help=f"any of {', '.join(KEYS)} or a label, with commas (default: day)",
     )
     add("--errors", action="store_true", help="failures, their cost, and latency")
     add("--prices", type=Path, metavar="FILE", help="estimate unpriced tokens by LiteLLM's table")
+    arguments.add_people(parser, "its other columns become labels")
     add("--format", choices=_FORMATS, help="default: the output file's ending, or table")
     add("-o", "--output", metavar="FILE", help="write here, not to standard output")
     filters = parser.add_argument_group("filters, which take * and may be repeated")
@@ -52,10 +54,10 @@ def run(args: Namespace) -> int:
         check_output(args.output)
     by = parse_keys(",".join(args.by or ["day"]))
     if args.user and "user" not in by:
-        console.tell("--user labels sessions, and is not a filter. --by user tells users apart.")
-    where = {key: names for key in FILTER_KEYS if (names := getattr(args, key))}
+        console.tell("--user labels sessions. To pick one user's, use --where user=NAME.")
+    args.where += [(key, name) for key in FILTER_KEYS for name in getattr(args, key) or ()]
     options = arguments.options(args)
-    with api.reporting(*args.paths, where=where, prices=args.prices, **options) as reporter:
+    with api.reporting(*args.paths, prices=args.prices, **options) as reporter:
         result = _rendered(reporter, by, args)
     code = console.tell_intake(reporter.intake)
     if args.output:

@@ -1,15 +1,13 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from pathlib import Path
+from functools import partial
 
 from replay import api
-from replay.cli import arguments, console
+from replay.cli import arguments, console, unattended
 from replay.config import Config
 from replay.deliver import backends
 from replay.deliver.options import SET_ASIDE_CHOICES
 from replay.deliver.result import UploadResult
-from replay.errors import ReplayError
 from replay.render.text import name, pairs, plural, whole
-from replay.schedule import last_run, pinned
 
 _LARGE = (
     "over 1,000 spans, which newer Future AGI cannot open."
@@ -30,41 +28,40 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--set-aside", choices=SET_ASIDE_CHOICES, help=text)
     text = "whether to ask the backend what it has; the ledger remembers (default: ask)"
     add("--read-back", action=BooleanOptionalAction, help=text)
-    add("--quiet", action="store_true", help="print nothing when all went out")
-    add("--settings", type=Path, metavar="FILE", help="the variables that `replay schedule` saved")
+    unattended.add_arguments(parser)
 
 
 def run(args: Namespace) -> int:
-    config = pinned.restored(args.settings) if args.settings else Config()
-    dry_run = args.dry_run or args.fields
+    job = unattended.job_of(args)
+    config = job.config if job else Config()
+    if args.dry_run or args.fields:
+        return _upload(args, config, dry_run=True).exit_code
+    destination = str(backends.configured(args.to, config))
+    return unattended.logged(args, job, config, destination, partial(_upload, args, config, False))
+
+
+def _upload(args: Namespace, config: Config, dry_run: bool) -> unattended.Outcome:
     if args.resend and not dry_run:
         console.tell(
             "Sending again. On a backend that counts each copy, as Future AGI and Langfuse do,"
             " these spans' tokens and cost will be doubled for good."
         )
-    try:
-        result = api.upload(
-            *args.paths,
-            to=args.to,
-            destination=args.destination,
-            traces=args.traces,
-            dry_run=dry_run,
-            list_fields=args.fields,
-            settle=args.settle,
-            retry_for=args.retry_for,
-            resend=args.resend,
-            include_live=args.include_live,
-            same_account=args.same_account,
-            read_back=args.read_back,
-            set_aside=args.set_aside,
-            **arguments.options(args, config),
-        )
-    except ReplayError as error:
-        if not dry_run:
-            last_run.save(config, error.exit_code, 0, [str(error)])
-        raise
-    if not dry_run:
-        last_run.save(config, result.exit_code, result.sent, result.all_problems)
+    result = api.upload(
+        *args.paths,
+        to=args.to,
+        destination=args.destination,
+        traces=args.traces,
+        dry_run=dry_run,
+        list_fields=args.fields,
+        settle=args.settle,
+        retry_for=args.retry_for,
+        resend=args.resend,
+        include_live=args.include_live,
+        same_account=args.same_account,
+        read_back=args.read_back,
+        set_aside=args.set_aside,
+        **arguments.options(args, config),
+    )
     silent = args.quiet and not result.is_worth_telling
     console.tell_intake(result.intake, silent)
     if not silent:
@@ -78,7 +75,7 @@ def run(args: Namespace) -> int:
     console.tell(*result.warnings)
     for problem in result.problems[-console.MAX_LISTED :]:
         console.complain(problem)
-    return result.exit_code
+    return unattended.Outcome(result.exit_code, result.sent, result.all_problems)
 
 
 def as_text(result: UploadResult) -> str:

@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
                 "\n"
                 + table([Column("Session", "session"), *columns], listed, None, console.width())
             )
-    if found.missing and not args.repair:
+    if found.missing and not (args.repair or found.problems):
         console.tell("--repair sends the missing spans.")
     for problem in found.problems:
         console.complain(problem)

@@ -8,10 +8,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from replay.config import Config
@@ -109,7 +109,9 @@ class Destination(ExitStack):
         facts = {**self._secrets, **self._whereabouts(), "read_back": self._wants_read_back}
         if self._twin or any(known.get(name) != fact for name, fact in facts.items()):
             return False
-        return not self.reads_back or self.reader.find_project() == known.get("project_id", "")
+        return not self.reads_back or bool(
+            self.reader.find_project() and self.reader.project_identity == known.get("project_id")
+        )
 
     def question(self) -> str | None:
         """Why the ledger may not be this backend's, where reading back cannot tell."""
@@ -130,14 +132,33 @@ class Destination(ExitStack):
         )
 
     def inherit(self) -> None:
-        """Takes up what `--to otlp` has just sent to this address, under whichever ledger."""
+        """Takes up what went to this address under another ledger, and may not be listed.
+
+        That is what `--to otlp` has just sent or, where old spans are hidden, all of the project's.
+        """
         backend = self.backend
-        if self.reads_back and "project_id" not in self.ledger.facts():
-            since = time.time() - backend.storing_seconds - backend.plain_otlp_seconds
-            for other in self._other_ledgers():
-                is_here = any(map(self._is_our_address, _places_of(other)))
-                if is_here and "project_id" not in other.facts():
-                    self.ledger.take_over(other, since)
+        if not self.reads_back or "project_id" in self._known:
+            return
+        for other in self._other_ledgers():
+            if not any(map(self._is_our_address, _places_of(other))):
+                continue
+            facts = other.facts()
+            lag = 0 if "project_id" in facts else backend.plain_otlp_seconds
+            if backend.listed_days and self._is_same_project(facts):
+                self.ledger.take_over(other, 0, lag, is_trusted=True)
+            elif "project_id" not in facts:
+                since = time.time() - backend.storing_seconds - lag
+                self.ledger.take_over(other, since, lag, is_trusted=False)
+
+    def _is_same_project(self, facts: Mapping[str, Any]) -> bool:
+        if "project_id" in facts:
+            return bool(facts["project_id"] == self.reader.project_identity)
+        own = self.backend.headers
+        spellings = own, own | self.backend.project_headers
+        return "salt" in facts and any(
+            self._hashed(facts["salt"], headers)["credentials"] == facts.get("credentials")
+            for headers in spellings
+        )
 
     def confirm(self, up_to: int) -> None:
         """Makes the ledger this backend's, or raises. Requests after `up_to` are this run's."""
@@ -146,7 +167,7 @@ class Destination(ExitStack):
         facts = self._whereabouts()
         facts |= {name: self._secrets[name] for name in self._secrets.keys() - self._known.keys()}
         if self.reads_back:
-            facts["project_id"] = self.reader.project_id
+            facts["project_id"] = self.reader.project_identity
             if (before := self.ledger.facts().get("project_id")) != facts["project_id"]:
                 self.ledger.distrust(up_to, 0 if before else self.backend.plain_otlp_seconds)
         self.ledger.remember(facts)
@@ -162,9 +183,12 @@ class Destination(ExitStack):
     def _secrets(self) -> dict[str, str]:
         """A path may hold a key too, so both are kept as salted hashes."""
         salt = self._known.get("salt") or os.urandom(16).hex()
+        return self._hashed(salt, self.backend.headers)
+
+    def _hashed(self, salt: str, headers: Mapping[str, str]) -> dict[str, str]:
         url = urlsplit(self.backend.url)
-        headers = sorted((name.lower(), value) for name, value in self.backend.headers.items())
-        secrets = {"credentials": headers, "path": [url.path.rstrip("/"), url.query]}
+        credentials = sorted((name.lower(), value) for name, value in headers.items())
+        secrets = {"credentials": credentials, "path": [url.path.rstrip("/"), url.query]}
         return {"salt": salt} | {
             name: hashlib.pbkdf2_hmac(
                 "sha256", json.dumps(secret).encode(), bytes.fromhex(salt), 5000

@@ -1,11 +1,13 @@
 """Writes what an upload would send into one file."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
+from replay import __version__
 from replay.deliver.backends.base import project_resource
 from replay.deliver.live import live_stays
 from replay.deliver.plan import with_live_extension
@@ -16,9 +18,8 @@ from replay.job import Job
 from replay.model import spans as table
 from replay.otlp.attributes import without_untold_text
 from replay.otlp.encoder import Encoder, first_request
-from replay.output import open_output
+from replay.output import publish
 from replay.runtime import leftovers
-from replay.sources.discovery import is_url
 from replay.store.store import Intake
 from replay.trace.prompt_traces import NOTHING_SENT, shaped
 
@@ -27,44 +28,53 @@ LINE_BYTES = 1_000_000
 
 class Export(NamedTuple):
     intake: Intake
+    #: The path or URL that was written.
+    file: str
     sessions: int
     spans: int
     held_back: int
     excluded_sessions: int
     content: bool
+    #: It names no user for itself, or for some of its sessions.
+    is_anonymous: bool
 
 
 def export(job: Job, target: str, as_otlp_json: bool, traces: str | None, settle: float) -> Export:
     """A bundle holds the one table, from which an upload makes traces of either shape."""
     with leftovers.scratch_folder(job.store.folder) as scratch:
-        sorter, held_back, excluded, unsent_roots = _Sorter(scratch), 0, 0, 0
+        sorter, counts = _Sorter(scratch), Counter[str]()
         stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
-            final = with_live_extension(batch.spans, stays)
+            spans, columns = with_live_extension(batch.spans, stays), [*COLUMNS]
             if as_otlp_json:
-                final = shaped(final, NOTHING_SENT, traces == "prompt").filter("final")
-                final = final.select(*COLUMNS, *table.VIEW_SCHEMA)
-                unsent_roots += final.select((~table.is_sendable).sum()).item()
-            else:
-                final = final.filter("final").select(*COLUMNS)
-            for spans in table.in_order(final):
-                sorter.add(without_untold_text(spans))
-            held_back += batch.spans.height - final.height
-            excluded += sum(batch.excluded.values())
-        local = scratch / "export" if is_url(target) else Path(target)
-        (scratch / leftovers.OUTPUT_NOTE).write_bytes(bytes(local.resolve().parent))
-        with open_output(local) as file:
+                spans = shaped(spans, NOTHING_SENT, traces == "prompt")
+                counts["roots"] += spans.select((~table.is_sendable).sum()).item()
+                columns += table.VIEW_SCHEMA
+            final = spans.filter("final").select(columns)
+            for some in table.in_order(final):
+                sorter.add(without_untold_text(some))
+            counts.update(held=spans.height - final.height, excluded=sum(batch.excluded.values()))
+            counts["anonymous"] += final["user"].null_count()
+        today = job.selection.today()
+        with (draft := scratch / "export").open("wb") as file:
             if as_otlp_json:
                 manifest = bundle.new_manifest()
                 file.writelines(_json_lines(job, bundle.describe(sorter.parts(), manifest)))
             else:
-                manifest = bundle.write_bundle(file, sorter.parts())
-        if is_url(target):
-            from replay.runtime import remote
-
-            remote.put(local, target)
-    counts = manifest.sessions, manifest.spans - unsent_roots, held_back, excluded
-    return Export(job.intake, *counts, manifest.content)
+                facts = bundle.Export(job.user, today, *job.selection.days(), __version__)
+                manifest = bundle.write_bundle(file, sorter.parts(), facts)
+        name = f"{job.user or 'no-user'}-{today}", ".jsonl" if as_otlp_json else ".zip"
+        written = publish(draft, target, *name)
+    return Export(
+        job.intake,
+        written,
+        manifest.sessions,
+        manifest.spans - counts["roots"],
+        held_back=counts["held"],
+        excluded_sessions=counts["excluded"],
+        content=manifest.content,
+        is_anonymous=not job.user and bool(counts["anonymous"] or not manifest.spans),
+    )
 
 
 def _json_lines(job: Job, parts: Iterable[pl.DataFrame]) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from replay.errors import ReplayError
+from replay.errors import ReplayError, TryLater
 from replay.runtime import disk
 from replay.store.records import Family
 
@@ -163,6 +163,13 @@ class Ledger:
                 db.execute(update, [time.time(), "the run was killed", State.DOUBT])
             yield
 
+    def is_in_use(self) -> bool:
+        try:
+            with disk.locked(self.file.with_suffix(".lock"), 0, "this destination"):
+                return False
+        except TryLater:
+            return True
+
     def close(self) -> None:
         with self._lock:  # an interrupted run may still have a thread in a query
             self._db.close()
@@ -223,12 +230,14 @@ class Ledger:
             number = _Row.of(rest).write(db, None, request.state, *facts, note="partly stored")
         return request._replace(id=number, spans=rest.height)
 
-    def take_over(self, other: "Ledger", since: float) -> None:
-        """Enters another ledger's latest requests, which may not be listed yet, as accepted."""
+    def take_over(self, other: "Ledger", since: float, lag: float, is_trusted: bool) -> None:
+        """Enters another ledger's deliveries. Unless trusted, they are only to be looked for."""
         with self._writing() as db:
             for request in other.requests(*DELIVERED, since=since):
-                row = _Row.of(other.spans_of(request.id))
-                row.write(db, None, State.ACCEPTED, request.at, on_its_way=request.on_its_way)
+                if not is_trusted:
+                    request = request._replace(state=State.ACCEPTED, attempts=0)
+                facts = request.state, request.at, request.attempts, max(request.on_its_way, lag)
+                _Row.of(other.spans_of(request.id)).write(db, None, *facts, note="taken over")
 
     def distrust(self, up_to: int, on_its_way: float) -> None:
         """What it knows up to this request may be another project's, and is to be read again."""

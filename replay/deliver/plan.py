@@ -138,11 +138,16 @@ def counts(
         pl.sum("changed", "sent_now"),
         unread=(col("unread") & in_state(State.DUE)).sum(),
         elsewhere=(col("holder").is_not_null() & in_state(State.DUE)).sum(),
-        large=(
-            (col("covers") >= LARGE_TRACE_SPANS) & (in_state(State.DUE) | col("sent_now"))
-        ).sum(),
         sessions=col("trace_id").n_unique(),
     )
+    is_sent_to = (in_state(State.DUE) | col("sent_now")).any()
+    traces = (
+        spans.filter("final")
+        .group_by(table.sent_in)
+        .agg(pl.first("family"), pl.len(), is_sent_to=is_sent_to)
+    )
+    for family in traces.filter("is_sent_to", col("len") > LARGE_TRACE_SPANS)["family"]:
+        found[family]["large"] += 1
     for row in others.iter_rows(named=True):
         found[row.pop("family")].update(row)
     return found

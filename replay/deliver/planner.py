@@ -20,7 +20,7 @@ _PLACE = ["sent_in", "span_id"]
 
 
 class _Reading(NamedTuple):
-    #: Each place that was asked for: `sent_in` and `span_id`, with the span's `family` and times.
+    #: Each place that was asked for: `sent_in` and `span_id`, with the span's session and times.
     asked: pl.DataFrame
     stored: pl.DataFrame
     #: The traces that could not be read.
@@ -74,11 +74,13 @@ class Planner:
         sent = plan.standing(history)
         spans, _, reading = self._read(spans, history, sent, col("final"))
         claimed = plan.bearing_on(spans, sent)
-        others = _places(claimed.with_columns(end="start", family=None), table.sent_in)
+        others = _places(
+            claimed.with_columns(end="start", family=None, session_id=None), table.sent_in
+        )
         reading = reading.extended(self._reader, others.join(reading.asked, _PLACE, "anti"))
         is_missing = among("span_id", reading.asked) & ~among("span_id", reading.stored)
         is_missing &= ~table.sent_in.is_in(reading.unread)
-        is_missing &= col("start") >= self._reader.lists_since
+        is_missing &= ~(is_too_old := col("start") < self._reader.lists_since)
         if repair and (lost := claimed.filter(is_missing)).height:
             self._ledger.enter((State.DUE, part) for part in lost.partition_by("trace_id"))
             self._ledger.mark_none_complete()
@@ -86,7 +88,8 @@ class Planner:
         planned = self._with_states(spans, history)
         planned = self._with_findings(spans, planned, history, reading.stored)
         listed = among("span_id", reading.stored)
-        return self._concluded(planned, reading).with_columns(listed=listed)
+        unread = col("unread") | (is_too_old & ~listed)
+        return self._concluded(planned, reading).with_columns(listed=listed, unread=unread)
 
     def _with_history(self, spans: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         spans = plan.with_ledger_columns(spans)
@@ -133,22 +136,25 @@ class Planner:
         reading: _Reading,
         searched: set[str],
     ) -> _Reading:
-        """Looks by session where another machine may have known more than this one.
+        """Looks by session where another machine may have had other files than this one.
 
-        It may have had a subagent's parent, or a recording that draws the prompts otherwise.
+        It may have had a subagent's parent, a recording that draws the prompts otherwise, or a
+        fork alone, whose inherited calls it then gave to another session.
         """
         assert self._reader
-        is_listed = among("span_id", reading.stored)
-        is_redrawn = col("by_prompt") & is_listed.any().over("trace_id")
-        strays = wanted.filter(
-            (among("trace_id", orphans) & (is_new | col("by_prompt"))) | (is_new & is_redrawn),
-            ~is_listed & ~table.is_root & ~col("trace_id").is_in(searched),
+        is_absent = ~among("span_id", reading.stored) & ~table.is_root
+        is_orphan = among("trace_id", orphans) & (is_new | col("by_prompt"))
+        is_redrawn = (~is_absent & ~table.is_root).any().over("trace_id") & is_absent
+        has_forks = (col("forked").any() & is_absent.any()).over("family")
+        strays = wanted.with_columns(family_start=pl.min("start").over("family")).filter(
+            (is_orphan & is_absent) | (is_new & col("by_prompt") & (is_redrawn | has_forks)),
+            ~col("trace_id").is_in(searched),
         )
         parents = dict(orphans.iter_rows())
         for (trace,), own in strays.group_by("trace_id"):
             searched.add(trace)
             calls = own.sort(~table.is_chat).unique(["prompt_index", "purpose"], keep="first")
-            first, last = own.select(pl.min("start"), pl.max("end")).row(0)
+            first, last = own.select(pl.min("family_start"), pl.max("end")).row(0)
             session = own["top_session_id"][0] or parents[trace]
             traces = self._reader.find_traces(
                 Wanted(trace, first, last, [*calls["span_id"]], session)
@@ -156,6 +162,7 @@ class Planner:
             if traces is None:
                 return reading._replace(unread=[*reading.unread, *strays["trace_id"].unique()])
             if traces := traces - set(reading.asked["sent_in"]):
+                own = own.with_columns(start="family_start")
                 places = pl.concat(_places(own, pl.lit(found)) for found in traces)
                 reading = reading.extended(self._reader, places)
         return reading
@@ -184,14 +191,16 @@ class Planner:
         return self._with_states(spans, pl.concat([history, *entered], how="diagonal"))
 
     def _concluded(self, spans: pl.DataFrame, reading: _Reading) -> pl.DataFrame:
-        """A call may be stored in any trace of its family, so the whole family waits."""
+        """A call may be stored in any trace of its family, so all of that waits for a read."""
         asked, trace = reading.asked, col("sent_in")
         elsewhere = self._reader.elsewhere if self._reader else {}
-        held = asked.filter(trace.is_in(list(elsewhere))).select("family", "sent_in").drop_nulls()
-        holders = {family: elsewhere[found] for family, found in held.unique().iter_rows()}
+        held = asked.filter(trace.is_in(list(elsewhere))).select("trace_id", "sent_in")
+        holders = {session: elsewhere[found] for session, found in held.unique().iter_rows()}
+        holder = col("trace_id").replace_strict(holders, default=None, return_dtype=pl.String)
+        tree = pl.coalesce("top_session_id", "trace_id")
         spans = spans.with_columns(
             unread=among("family", asked.filter(trace.is_in(reading.unread))),
-            holder=col("family").replace_strict(holders, default=None, return_dtype=pl.String),
+            holder=holder.min().over(tree) if holders else pl.lit(None, pl.String),
         )
         if self._stays is not None:
             spans = plan.with_presumed_live(spans, self._stays, asked["sent_in"].unique().to_list())
@@ -200,7 +209,10 @@ class Planner:
 
 def _places(spans: pl.DataFrame, trace: pl.Expr) -> pl.DataFrame:
     return spans.select(
-        trace.alias("sent_in"), "span_id", "start", "end", col("family").cast(pl.Int64)
+        trace.alias("sent_in"),
+        *("span_id", "start", "end", "trace_id"),
+        col("family").cast(pl.Int64),
+        col("session_id").cast(pl.String),
     )
 
 
@@ -216,10 +228,13 @@ def _orphans(spans: pl.DataFrame) -> pl.DataFrame:
 def _likely_places(spans: pl.DataFrame, is_new: pl.Expr) -> pl.DataFrame:
     """Where they would be sent, and where they would be had they gone in the other shape.
 
-    A session that is new to the ledger is tried by its first prompt. `is_new` tells those.
+    A session that is new to the ledger is tried by its first and last prompts, or else side calls.
     """
-    first_prompts = spans.filter(col("kind") == "prompt", ~col("by_prompt"), is_new, prompt_index=1)
-    places = [_places(spans, col("trace_id")), _places(first_prompts, trace_rooted_here)]
+    is_prompt = col("kind") == "prompt"
+    units = spans.filter(is_prompt | col("purpose").is_not_null(), ~col("by_prompt"), is_new)
+    start = pl.when(is_prompt | ~is_prompt.any()).then("start")
+    tried = units.filter(((start == start.min()) | (start == start.max())).over("trace_id"))
+    places = [_places(spans, col("trace_id")), _places(tried, trace_rooted_here)]
     if spans["by_prompt"].any():
         places += [_places(spans, col(name)) for name in ("prompt_trace_id", "own_trace_id")]
     return pl.concat(places).drop_nulls("sent_in")

@@ -20,7 +20,8 @@ class Progress:
         self.stays: list[Stay] | None = None
         if destination.backend.has_live_extension and not destination.options.include_live:
             self.stays = live_stays(job.config, job.store.working_directories())
-        selection = job.selection.agent, job.exclusion, self.stays, destination.reads_back
+        picked = job.selection.agent, job.where.names, job.exclusion
+        selection = picked, self.stays, destination.reads_back
         #: All that decides which of a family's spans are due, the clock aside.
         self._signature = hashlib.sha256(repr((__version__, selection)).encode()).hexdigest()[:16]
         #: For each family that this run has looked at: `plan.counts`, kept up to date.

@@ -41,6 +41,10 @@ class Reader:
         self.project_id = self.project_id or self._ask(self._backend.find_project)
         return self.project_id
 
+    @property
+    def project_identity(self) -> str | None:
+        return self.project_id and f"{self.project_id} {self._backend.project_birth}".rstrip()
+
     def make_project(self) -> bool:
         """False if only a first span can make it."""
         if not self._ask(self._backend.make_project):
@@ -93,6 +97,8 @@ class Reader:
         except BadKeys as error:
             raise ReplayError(f"{address}: {error}") from None
         except Denied as error:
+            if self._backend.sends_by_project_id and not self.project_id:
+                raise ReplayError(f"{self._backend}: {error}") from None
             raise ReplayError(
                 f"{address} cannot be read back: {error}. Nothing is sent unread, as it might be"
                 f" there already. {_LAST_RESORT}"

@@ -58,9 +58,9 @@ def _read_back(
                 absent = [r._replace(at=max(r.at, moved_at - r.on_its_way)) for r in absent]
                 waiting += [r for r in absent if began < r.at + r.on_its_way + storing]
                 missing = [r for r in absent if began >= r.at + r.on_its_way + storing]
-                gaps += sum(request.spans for request in missing)
-                missing = [_as_missing(request) for request in missing]
-                destination.ledger.move(missing, "accepted, and then not found")
+                missing = [_as_missing(destination, request) for request in missing]
+                gaps += sum(r.spans for r in missing if r.state != State.SET_ASIDE)
+                destination.ledger.move(missing, "sent, and then not listed")
                 yield from (*stored, *missing, *unread)
                 advance(len(some))
         if not waiting or destination.reader.failure or time.time() + storing / 6 > deadline:
@@ -76,10 +76,17 @@ def _read_back(
     yield from waiting
 
 
-def _as_missing(request: Request) -> Request:
+def _as_missing(destination: Destination, request: Request) -> Request:
     """A doubt that turns out never to have arrived was no attempt."""
     if request.state == State.ACCEPTED:
         return _after_failing(request, State.REJECTED)
+    since = destination.reader.lists_since
+    if (
+        since
+        and request.attempts
+        and (destination.ledger.spans_of(request.id)["start"] < since).any()
+    ):
+        return request._replace(state=State.SET_ASIDE)  # too old to be listed, if it did
     return request._replace(state=State.DUE, attempts=min(max(request.attempts - 1, 0), 1))
 
 
@@ -90,7 +97,9 @@ def _sorted_by_reading(
     ledger = destination.ledger
     spans = pl.concat(
         ledger.spans_of(request.id).with_columns(
-            request=pl.lit(request.id), is_sure=request.state == State.ACCEPTED
+            request=pl.lit(request.id),
+            is_sure=request.state == State.ACCEPTED,
+            is_ours=request.attempts > 0,
         )
         for request in requests
     )
@@ -100,7 +109,7 @@ def _sorted_by_reading(
     is_too_old = col("start") < destination.reader.lists_since
     has_arrived = col("is_sure") | (is_listed & ~is_grown_root).any().over("request")
     spans = spans.with_columns(
-        found=(is_listed & has_arrived) | (col("is_sure") & is_too_old),
+        found=(is_listed & has_arrived) | (col("is_sure") & col("is_ours") & is_too_old),
         unread=table.sent_in.is_in(unread_traces),
     )
     lacking = spans.filter((~col("found")).any().over("request"))
@@ -122,7 +131,10 @@ def _sorted_by_reading(
 
 def read(reader: Reader, spans: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     """What the backend has of the traces they are `sent_in`, and those that could not be read."""
-    traces = spans.group_by("sent_in").agg(pl.min("start"), pl.max("end"), col("span_id").unique())
+    session = [pl.min("session_id").fill_null("")] if "session_id" in spans.columns else []
+    traces = spans.group_by("sent_in").agg(
+        pl.min("start"), pl.max("end"), col("span_id").unique(maintain_order=True), *session
+    )
     stored, unread = reader.read(
         [Wanted(*row) for row in traces.sort("start", "sent_in").iter_rows()]
     )

@@ -38,7 +38,7 @@ class UploadResult(NamedTuple):
     unsent: int = 0
     #: Those of them whose sessions another project of the backend holds.
     elsewhere: int = 0
-    #: Sessions of over 1,000 spans that this run sent to as one trace.
+    #: Traces of over 1,000 spans that this run sent to.
     large_traces: int = 0
     excluded_sessions: int = 0
     requests: int = 0

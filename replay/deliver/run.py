@@ -23,6 +23,7 @@ from replay.job import Job
 from replay.model import spans as table
 from replay.otlp.fields import Field, fields_of
 from replay.selection import DAY_MS
+from replay.teams.attribution import NO_USER
 
 
 class Run:
@@ -34,6 +35,7 @@ class Run:
         self._earlier = self._ledger.last_request()
         self._is_first = not self._ledger.has_deliveries()
         self._oldest_due = math.inf
+        self._is_anonymous = False
         #: How many spans reconciling has put into each state.
         self._found: Counter[State] = Counter()
         #: The sessions that each other project of the backend holds.
@@ -68,6 +70,7 @@ class Run:
             in_doubt=result.in_doubt + sender.resent_in_doubt,
             unchecked=result.unchecked + unread,
             requests=sender.requests,
+            warnings=result.warnings + (NO_USER,) * (self._is_first and self._is_anonymous),
             problems=tuple(self.problems()),
             fields=tuple(fields),
         ).ended_by(stopped)
@@ -76,9 +79,9 @@ class Run:
         yield from dict.fromkeys(self.sender.problems)
         for holder, sessions in self._elsewhere.items():
             yield (
-                f"{len(sessions):,} sessions were not sent: {self._backend.title} has them in"
-                f" {holder}, and lets no other take them. Upload to that one, delete them there,"
-                " or leave them out with --since"
+                f"{self._backend.title} has {len(sessions):,} of these sessions in {holder}, and"
+                " lets no other take them. They were not sent. Upload to that one, delete them"
+                " there, or leave them out with --since"
             )
         if count := self._found[State.REJECTED]:
             yield (
@@ -88,8 +91,8 @@ class Run:
         if count := self._found[State.SET_ASIDE]:
             latest = self._ledger.spans_of(self._ledger.requests(State.SET_ASIDE)[-1].id)
             yield (
-                f"{count:,} spans are set aside: they were sent twice, and no reply said whether"
-                f" they were stored ({self._ledger.last_note(State.SET_ASIDE)}). Look for span"
+                f"{count:,} spans are set aside: no reply said whether they were stored, and they"
+                f" cannot be read back ({self._ledger.last_note(State.SET_ASIDE)}). Look for span"
                 f" {latest['span_id'][-1]} of trace {first_trace(latest[-1:])}. If it is missing,"
                 " upload with `--set-aside resend`, or else with `--set-aside dismiss`"
             )
@@ -100,10 +103,10 @@ class Run:
         is_unlisted = destination.knows_project and not destination.reader.find_project()
         if is_unlisted and not (may_send and self._make_project()):
             return False
+        destination.confirm(self._earlier)
         if not self.sender.requests:
             destination.inherit()
             self._earlier = self._ledger.last_request()
-        destination.confirm(self._earlier)
         return True
 
     def sendable(self, due: pl.DataFrame) -> pl.DataFrame:
@@ -184,6 +187,7 @@ class Run:
             due = self.sendable(spans.filter(in_state(State.DUE)))
             oldest = due.select(pl.col("start").filter(~pl.col("again")).min()).item()
             self._oldest_due = min(self._oldest_due, oldest or math.inf)
+            self._is_anonymous |= due["user"].has_nulls()
             if due["was_tried"].any() and not self._destination.reads_back:
                 last_attempts.append(due.filter("was_tried"))
                 due = due.filter(was_tried=False)

@@ -1,5 +1,6 @@
 """Picks the sessions that may leave the machine. Upload, verify and export all go through here."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -7,9 +8,12 @@ from typing import NamedTuple
 import polars as pl
 
 from replay.job import Job
+from replay.model import spans as table
+from replay.model.columns import FLAG, TEXT, looked_up, typed
 from replay.privacy.exclusion import Exclusion
 from replay.privacy.gate import Gate
 from replay.privacy.names import gated
+from replay.teams.attribution import Attribution, SessionFacts, Where
 from replay.trace.finality import Horizon
 
 
@@ -17,7 +21,7 @@ class Outgoing(NamedTuple):
     families: list[int]
     #: Whole sessions, in no order. Only the `final` spans may be sent.
     spans: pl.DataFrame
-    #: The families with a session that `--since` or `--until` left out.
+    #: The families with a session that `--since`, `--until` or `--where` left out.
     out_of_range: set[int]
     #: How many of each family's sessions the config file keeps home.
     excluded: dict[int, int]
@@ -27,16 +31,25 @@ class _Rules(NamedTuple):
     start: int
     end: int
     agent: str | None
+    where: Where
     exclusion: Exclusion
-    user: str | None
+    attribution: Attribution
+    share: list[str]
     gate: Gate
     with_content: bool
 
 
 def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterator[Outgoing]:
-    start, end, agent = job.selection[:3]
-    gate = Gate(job.config.redact, job.config.keys)
-    rules = _Rules(start, end, agent, job.exclusion, job.user, gate, bool(job.policy.forms))
+    config, gate = job.config, Gate(job.config.redact, job.config.keys)
+    rules = _Rules(
+        *job.selection[:3],
+        where=job.where,
+        exclusion=job.exclusion,
+        attribution=job.attribution,
+        share=config.share,
+        gate=gate,
+        with_content=bool(job.policy.forms),
+    )
     horizon = Horizon.at(job.began, settle)
     for done, batch in job.over_spans(partial(_pick, rules), families, horizon, title):
         yield batch._replace(families=done)
@@ -44,23 +57,47 @@ def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterat
 
 def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
     spans = rebuilt.collect(engine="in-memory")
-    sessions = spans.select("trace_id", "family", "agent", "folders", "end").rechunk()
+    stated = "family", "agent", "folders", "cwd", "user", "repo", "labels"
+    sessions = spans.select("trace_id", "session_id", "end", *stated).rechunk()
     sessions = sessions.group_by("trace_id").agg(
-        pl.col("family", "agent", "folders").first(),
-        last_activity=pl.max("end"),
+        pl.col(stated).first(), session=pl.first("session_id"), last_activity=pl.max("end")
     )
+    sessions = _attributed(sessions, rules)
     folders = sessions["folders"].unique() if rules.exclusion else ()
     held_back = list(filter(rules.exclusion.holds_back, folders))
+    is_asked = pl.col("is_asked") & _worked_on_branch(spans, rules.where)
     sessions = sessions.with_columns(
-        in_range=pl.col("last_activity").is_between(rules.start, rules.end, "left"),
-        excluded=pl.col("folders").is_in(held_back).fill_null(False),
+        in_range=is_asked & pl.col("last_activity").is_between(rules.start, rules.end, "left"),
+        excluded=is_asked & pl.col("folders").is_in(held_back).fill_null(False),
     ).filter(pl.col("agent") == rules.agent if rules.agent else True)
-    picked = sessions.filter("in_range", ~pl.col("excluded"))["trace_id"]
-    spans = spans.filter(pl.col("trace_id").is_in(picked.implode()))
-    spans = spans.with_columns(pl.col("user").fill_null(pl.lit(rules.user, pl.String)))
+    picked = sessions.filter("in_range", ~pl.col("excluded"))
+    spans = spans.filter(pl.col("trace_id").is_in(picked["trace_id"].implode()))
+    if told := [name for name in ("user", "repo", "labels") if picked[name].count()]:
+        spans = looked_up(spans.drop(told), picked.select("trace_id", *told), "trace_id")
+    if "branch" in rules.share:
+        spans = spans.with_columns(table.known_branch)
     return Outgoing(
         [],
         gated(spans, rules.gate, rules.with_content),
         set(sessions.filter(~pl.col("in_range"))["family"]),
         dict(sessions.filter("excluded").group_by("family").len().iter_rows()),
     )
+
+
+def _attributed(sessions: pl.DataFrame, rules: _Rules) -> pl.DataFrame:
+    """With `is_asked`, and what may leave of each one's keys. A bundle's have left already."""
+    rows = []
+    for facts in map(SessionFacts._make, sessions.select(SessionFacts._fields).iter_rows()):
+        keys, labels = rules.attribution.keys(facts), rules.attribution.labels(facts)
+        repo = keys["repo"] if "repo" in rules.share else facts.repo
+        as_text = json.dumps(labels, sort_keys=True, ensure_ascii=False) if labels else None
+        rows.append((keys["user"], repo, as_text, rules.where.keeps_session(keys)))
+    schema = typed(TEXT, "user repo labels") | {"is_asked": FLAG}
+    return sessions.with_columns(*pl.DataFrame(rows, schema, orient="row"))
+
+
+def _worked_on_branch(spans: pl.DataFrame, where: Where) -> pl.Expr:
+    if "branch" not in where.names:
+        return pl.lit(True)
+    pairs = spans.select("trace_id", table.known_branch).unique().iter_rows()
+    return pl.col("trace_id").is_in([trace for trace, name in pairs if where.keeps("branch", name)])

@@ -5,8 +5,8 @@ import io
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
-from typing import IO
+from datetime import UTC, date, datetime
+from typing import IO, Annotated
 
 import msgspec
 import polars as pl
@@ -17,6 +17,7 @@ from replay.agents import AGENTS
 from replay.errors import Unreadable
 from replay.formats.bundle_columns import COLUMNS, conformed, misfits
 from replay.formats.session import MAX_TIME
+from replay.keys import LABEL_NAME, MAX_LABEL, MAX_LABELS
 from replay.model import spans as table
 
 FORMAT = 2
@@ -37,7 +38,21 @@ class Versioned(msgspec.Struct):
     version: int
 
 
+class Export(msgspec.Struct):
+    """Who made a bundle, when, and for which days. They are days of the exporter's time zone."""
+
+    user: str | None
+    day: date
+    #: None is from the start.
+    first_day: date | None
+    last_day: date
+    #: Of replay.
+    version: str
+
+
 class Manifest(Versioned):
+    #: None before replay 0.3.
+    export: Export | None = None
     sessions: int = 0
     spans: int = 0
     start: datetime | None = None
@@ -65,9 +80,10 @@ def new_manifest() -> Manifest:
     return Manifest("replay-bundle", FORMAT)
 
 
-def write_bundle(file: IO[bytes], parts: Iterable[pl.DataFrame]) -> Manifest:
-    """Nothing of the machine or the moment goes in, so equal spans give equal bytes."""
+def write_bundle(file: IO[bytes], parts: Iterable[pl.DataFrame], export: Export) -> Manifest:
+    """Nothing else of the machine or the moment goes in, so equal spans give equal bytes."""
     manifest = new_manifest()
+    manifest.export = export
     with zipfile.ZipFile(file, "w") as archive:
         for spans in describe(parts, manifest):
             buffer = io.BytesIO()
@@ -118,6 +134,7 @@ class Bundle:
             found = new_manifest()
             yield from describe(map(self._spans, self.manifest.parts), found)
             found.version, found.parts = self.manifest.version, self.manifest.parts
+            found.export = self.manifest.export
             if found != self.manifest:
                 raise _damaged("the manifest does not describe its spans")
 
@@ -135,6 +152,7 @@ class Bundle:
             raise _damaged(f"{part.name} lacks the column {wrong[0]}, or has it in another type")
         spans = conformed(spans)
         fits = 0 < spans.height == part.spans <= PART_SPANS
+        fits = fits and all(map(_is_labels, spans["labels"].drop_nulls().unique()))
         if not (fits and spans.select(_well_formed.all(ignore_nulls=False)).item()):
             raise _damaged(f"{part.name} does not hold the spans that the format asks for")
         return spans
@@ -154,6 +172,15 @@ class Bundle:
 def _inflated_size(parquet: bytes) -> int:
     metadata = pq.read_metadata(pa.BufferReader(parquet))
     return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+
+
+def _is_labels(text: str) -> bool:
+    name = Annotated[str, msgspec.Meta(pattern=rf"\A{LABEL_NAME}\Z")]
+    value = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
+    try:
+        return len(msgspec.json.decode(text, type=dict[name, value])) <= MAX_LABELS
+    except ValueError:
+        return False
 
 
 def _hex(text: pl.Expr, digits: int) -> pl.Expr:

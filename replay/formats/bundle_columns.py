@@ -35,7 +35,9 @@ _FORMAT_2: Columns = {
     "pool": TEXT,
     "stands_for": pl.List(TEXT),
 }
-COLUMNS = _FORMAT_1 | _FORMAT_2
+#: Since replay 0.3.
+_TEAMS = typed(TEXT, "repo branch labels")
+COLUMNS = _FORMAT_1 | _FORMAT_2 | _TEAMS
 
 
 def misfits(schema: pl.Schema) -> list[str]:

@@ -33,6 +33,7 @@ class Payload(Shape):
     aborted: bool | None = None
     will_continue: bool | None = None
     reason: str | None = None
+    branch: str | None = None
     #: The session's name.
     text: str | None = None
     provider: str | None = None

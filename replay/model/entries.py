@@ -71,7 +71,7 @@ SCHEMAS: dict[str, Columns] = {
     | typed(TEXT, "provider model target_id method")
     | typed(FLAG, "at_work by_extension"),
     "signals": _LINE
-    | {"event": TEXT}
+    | typed(TEXT, "event local_branch")
     | typed(WHOLE, "seq time")
     | typed(FLAG, "signal_aborted aborted will_continue"),
 }

@@ -69,6 +69,8 @@ STEP: Columns = {
     "cued": WHOLE,
     # The recorder's word on whether a prompt begins here.
     "opens": FLAG,
+    # The git branch of the working directory.
+    "local_branch": TEXT,
     **typed(WHOLE, "run_started turn_ended run_ended"),
     # The recorder saw the prompt end after this step.
     "settled": FLAG,

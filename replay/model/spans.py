@@ -18,6 +18,8 @@ CONTENT_COLUMNS = ("input", "output", "error", "intent", "session_name", "workdi
 SCHEMA = pl.Schema(
     # Every span
     typed(TEXT, "trace_id span_id parent_span_id kind agent session_id user")
+    # What a machine shares. `labels` is a JSON object of texts.
+    | typed(TEXT, "repo branch labels")
     | typed(WHOLE, "start end")
     | typed(FLAG, "subagent failed aborted incomplete estimated")
     # Prompts, turns and the spans in them
@@ -61,7 +63,9 @@ IDENTITY_SCHEMA = pl.Schema(
 #: Columns that rebuilding adds, and that never leave the machine. `folders` has every working
 #: directory of the session and its ancestors, with NUL between. An empty one is its own, and not
 #: known. It is null from a bundle.
-LOCAL_SCHEMA = pl.Schema({"family": WHOLE, "cwd": TEXT, "folders": TEXT, "final": FLAG})
+LOCAL_SCHEMA = pl.Schema(
+    {"family": WHOLE, "cwd": TEXT, "folders": TEXT, "local_branch": TEXT, "final": FLAG}
+)
 FULL_SCHEMA = pl.Schema(SCHEMA | IDENTITY_SCHEMA | LOCAL_SCHEMA)
 #: Where a span stands if its session goes out `by_prompt`. `own_trace_id` is where it would stand
 #: had its prompt gone out with no parent at hand.
@@ -74,6 +78,7 @@ is_root = pl.col("kind") == "session"
 is_chat = pl.col("kind") == "chat"
 #: The trace that a destination has a span in. `trace_id` stays its session's.
 sent_in = pl.coalesce("prompt_trace_id", "trace_id").alias("sent_in")
+known_branch = pl.coalesce("branch", "local_branch")
 is_sendable = ~(is_root & pl.col("by_prompt"))
 total_tokens = pl.sum_horizontal(TOKENS)
 input_tokens = pl.sum_horizontal(TOKENS[:3])

@@ -90,6 +90,7 @@ def _since_last(consumer: pl.Expr, event: pl.Expr) -> pl.Expr:
 def _lead_ups(signals: pl.DataFrame) -> pl.DataFrame:
     return signals.select(
         "line",
+        "local_branch",
         seen="time",
         signalled="signal_aborted",
         opens=pl.when(~_follows_a_gap).then(_before(_opens_prompt())),

@@ -1,5 +1,6 @@
 """How the spans table is told in OTLP. Names and types follow Future AGI's live extensions."""
 
+import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 
@@ -49,6 +50,8 @@ _EVERY_SPAN: Attributes = {
         col("top_session_id") != col("session_id"), col("session_id")
     ),
     "user.id": col("user"),
+    "vcs.repository.name": col("repo"),
+    "vcs.ref.head.name": col("branch"),
     "replay.timing": _if(col("estimated"), "estimated"),
 }
 _BOTH_AGENTS: dict[str, Attributes] = {
@@ -270,14 +273,25 @@ def told(
             **attributes_of(agent, kind, by_prompt),
             **(of_calls if kind == "chat" else {}),
         }
+        attributes |= _labels(used["labels"])
         present = [column for column in used.select(**attributes) if column.count()]
         yield rows["index"], used.select(**_fields_of(agent, kind)), pl.DataFrame(present)
+
+
+def _labels(column: pl.Series) -> Attributes:
+    sets = {text: json.loads(text) for text in column.drop_nulls().unique()}
+    return {
+        f"replay.label.{name}": col("labels").replace_strict(
+            {text: labels.get(name) for text, labels in sets.items()}, return_dtype=pl.String
+        )
+        for name in sorted(set().union(*sets.values()))
+    }
 
 
 @cache
 def _columns_told(agent: str, kind: str, by_prompt: bool) -> list[str]:
     values = (attributes_of(agent, kind, by_prompt) | _fields_of(agent, kind)).values()
-    return sorted({name for value in values for name in value.meta.root_names()})
+    return sorted({"labels", *(name for value in values for name in value.meta.root_names())})
 
 
 def without_untold_text(spans: pl.DataFrame) -> pl.DataFrame:

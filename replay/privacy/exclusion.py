@@ -3,14 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from replay.config import Config
 from replay.errors import ReplayError
-from replay.runtime import disk
+from replay.runtime import disk, git
 
 FORMAT = 1
 #: Begins a folder that is known only by the name of its sessions' folder, dashes for slashes.
@@ -48,7 +48,9 @@ class Exclusion:
         self._folders = sorted(set(map(_plain, folders)))
         if folders:
             checkouts = Worktrees(config).checkouts
-            checkouts |= {tree: [folder] for folder in folders for tree in _worktrees_of(folder)}
+            checkouts |= {
+                t: [folder] for folder in folders for t in git.worktrees(Path(folder, ".git"))
+            }
             trees = [tree for tree, mains in checkouts.items() if any(map(self._covers, mains))]
             self._folders += sorted({re.sub(r"([*?[])", r"[\1]", _plain(t)) for t in trees})
 
@@ -145,22 +147,7 @@ def _in_main_checkout(cwd: str) -> str | None:
     with suppress(ValueError):
         real = Path(os.path.realpath(cwd))
         for folder in (real, *real.parents) if os.path.isabs(cwd) else ():
-            pointer = _pointer(folder / ".git", "gitdir:")
+            pointer = git.pointer(folder / ".git", "gitdir:")
             if pointer and (main := _WORKTREE.fullmatch(pointer)):
                 return str(main[1] / real.relative_to(folder))
-    return None
-
-
-def _worktrees_of(checkout: str) -> Iterator[str]:
-    """Git lists even a deleted one, until it is pruned."""
-    for note in Path(checkout).glob(".git/worktrees/*/gitdir"):
-        if pointer := _pointer(note):
-            yield os.path.dirname(pointer)
-
-
-def _pointer(file: Path, label: str = "") -> str | None:
-    with suppress(OSError):
-        if file.is_file():
-            target = os.fsdecode(file.read_bytes()[:4096]).removeprefix(label).strip()
-            return os.path.normpath(file.parent / target)
     return None

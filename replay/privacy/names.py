@@ -28,6 +28,8 @@ _MODEL = _shape("@~", r".:@+/\[\]=-", 128)
 _ID = r"^[A-Za-z0-9_][A-Za-z0-9_.:|/+=@#-]*$"
 MAX_ID = 1024
 _PATH = re.compile(r"^(?:/|~/|\.\.?/|arn:|projects/)|\\|:/|\.(?:gguf|safetensors|bin|onnx|pt)$")
+#: Its owner has chosen to share it, and a folder's name may have spaces.
+_PLACE = r"[^\x00-\x1f\x7f]{1,256}"
 _MODELS = ("model", "response_model")
 _IDS = ("call_id", "parent_call_id", "response_id")
 #: Each with the column of its trace id, which stands in for one that may not leave.
@@ -35,7 +37,7 @@ _SESSION_IDS = {"session_id": "trace_id", "parent_session_id": "linked_trace_id"
 #: Ours, the user's own word, or content. Any other text, of a later column too, is a name.
 _NO_NAMES = (
     *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
-    *("kind", "agent", "user", *table.CONTENT_COLUMNS),
+    *("kind", "agent", "user", "labels", *table.CONTENT_COLUMNS),
 )
 
 #: A gateway may return a whole command line as the tool's name. The store keeps none either.
@@ -64,7 +66,8 @@ def _gated(spans: pl.DataFrame, name: str, gate: Gate) -> pl.Series | pl.Expr:
     if name in _MODELS:
         return _each(column, lambda text: _fit(_last_part(text), _MODEL, gate) or INVALID_MODEL)
     invalid = INVALID_TOOL if name == "tool" else INVALID_NAME
-    return _each(column, lambda text: _fit(text, _NAME, gate) or invalid)
+    shape = _PLACE if name in ("repo", "branch") else _NAME
+    return _each(column, lambda text: _fit(text, shape, gate) or invalid)
 
 
 def _fit(text: str, shape: str, gate: Gate) -> str | None:

@@ -4,8 +4,8 @@
 // Parquet when the session ends. It only observes, and none of its failures reaches the agent.
 
 import { spawn } from "node:child_process";
-import { appendFileSync, mkdirSync, readFileSync, realpathSync, writeFileSync } from "node:fs";
-import { dirname, join } from "node:path";
+import { appendFileSync, mkdirSync, readFileSync, realpathSync, statSync, writeFileSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
 
 interface Settings {
   agent: string;
@@ -151,6 +151,7 @@ class Journal {
 class Summarizer {
   private readonly agent: string;
   private readonly capture: boolean;
+  private head?: { cwd: string; file: string | undefined };
 
   constructor(agent: string, capture: boolean) {
     this.agent = agent;
@@ -178,7 +179,7 @@ class Summarizer {
     if (ctx.signal?.aborted) data.signalAborted = true;
     switch (type) {
       case "message_end":
-        return { ...data, message: this.message(event.message) };
+        return { ...data, message: this.message(event.message), branch: this.branch(event.message, ctx) };
       case "tool_execution_start":
         return { ...data, call: this.call({ id: event.toolCallId, name: event.toolName, arguments: event.args }) };
       case "tool_execution_end": {
@@ -208,6 +209,18 @@ class Summarizer {
         anthropicCompaction: pick(anthropic, "usedTokens"),
       },
     };
+  }
+
+  /** Read anew for each step, as the agent may have changed it. */
+  private branch(message: Loose, ctx: Loose): string | undefined {
+    if (!["user", "assistant"].includes(message.role)) return undefined;
+    try {
+      if (this.head?.cwd !== ctx.cwd || !this.head?.file) this.head = { cwd: ctx.cwd, file: headFile(ctx.cwd) };
+      // A reftable's HEAD always names `.invalid`.
+      return this.head.file && /^ref: refs\/heads\/([^.\s]\S{0,199})\s*$/.exec(readFileSync(this.head.file, "utf8"))?.[1];
+    } catch {
+      return (this.head = undefined);
+    }
   }
 
   private message(message: Loose): Loose {
@@ -248,6 +261,15 @@ class Summarizer {
   private content(text: unknown): string | undefined {
     return this.capture && typeof text === "string" && text ? text.slice(0, MAX_TEXT) : undefined;
   }
+}
+
+/** Of the checkout that a folder is in. A worktree's `.git` is a file that names its own folder. */
+function headFile(folder: string): string | undefined {
+  const git = join(folder, ".git");
+  const found = statSync(git, { throwIfNoEntry: false });
+  if (!found) return dirname(folder) === folder ? undefined : headFile(dirname(folder));
+  const own = found.isFile() ? readFileSync(git, "utf8").replace("gitdir:", "").trim() : git;
+  return resolve(folder, own, "HEAD");
 }
 
 /** The named fields that are plain values. */

@@ -17,6 +17,7 @@ from replay.privacy.forgotten import Forgotten
 from replay.runtime import disk
 from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
+from replay.teams.repos import Repos
 
 if TYPE_CHECKING:
     from replay.formats.recording import RawEvent
@@ -85,6 +86,7 @@ def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -
         return
     if header:
         Worktrees(config).learn(filter(None, [header["cwd"]]))
+        Repos(config).learn(filter(None, [header["cwd"]]))
         folders = "\0".join(filter(None, [header["cwd"], header["other_folders"]]))
         keep = keep and not Exclusion(config).holds_back(folders)
     dropped = set() if keep else {*_CONTENT_KEYS}

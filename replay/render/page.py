@@ -27,9 +27,10 @@ def page(reporter: Reporter, by: tuple[str, ...]) -> str:
     job, grouped = reporter.job, reporter.usage
     days, failures = grouped("day", "model"), reporter.health()
     tables = [grouped(*keys) for keys in dict.fromkeys([("model",), ("project",), by])]
-    users = grouped("user")
-    if any(row["user"] for row in users.rows) and by != ("user",):
-        tables.insert(0, users)
+    for key in ("repo", "user", *sorted(reporter.labels)):
+        owners = grouped(key)
+        if any(row[key] for row in owners.rows) and by != (key,):
+            tables.insert(0, owners)
     tables.append(grouped("session", "project"))
     costliest = [row["trace_id"] for row in grouped("trace_id").rows[:WATERFALLS]]
     failing = [row["trace_id"] for row in failures.sessions[:WATERFALLS]]

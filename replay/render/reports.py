@@ -37,7 +37,7 @@ def display_rows(rows: list[Row]) -> list[Row]:
 
 def usage_columns(usage: Usage) -> list[Column]:
     by = usage.by
-    columns = [Column(key.title(), key) for key in by]
+    columns = [Column(key.replace("_", " ").capitalize(), key) for key in by]
     if "session" not in by:
         columns += [Column("Sessions", "sessions", whole, 5)]
     columns += [Column("Calls", "calls", whole, 2)]

@@ -4,13 +4,14 @@ from typing import Any
 
 import polars as pl
 
+from replay.keys import COUNTS
 from replay.model import spans as table
 from replay.model.tokens import TOKENS
-from replay.rollup.fields import COUNTS, DIMENSIONS, MEASURES, QUARTER_MS
+from replay.rollup.fields import DIMENSIONS, MEASURES, QUARTER_MS
 
 _kind, _failed = pl.col("kind"), pl.col("failed")
 is_model_call = table.is_chat & pl.col("purpose").is_null()
-_OF_SESSION = ("family", "session", "project", "agent", "user")
+_OF_SESSION = ("family", "session", "cwd", "agent", "user", "repo", "labels")
 COUNTED = {
     "prompts": _kind == "prompt",
     "model_calls": is_model_call,
@@ -25,12 +26,13 @@ COUNTED = {
 
 
 def with_dimensions(spans: pl.LazyFrame) -> pl.LazyFrame:
-    """Adds the report's keys, but for the periods."""
+    """Adds the report's keys, but for those that a job works out."""
     role = pl.when("subagent").then(pl.lit("subagent")).otherwise(pl.lit("main"))
     return spans.with_columns(
         **COUNTED,
         session="session_id",
-        project=pl.col("cwd").replace("", None),
+        quarter=pl.col("start") // QUARTER_MS,
+        branch=table.known_branch,
         purpose=pl.coalesce("purpose", role),
         picodollars=table.picodollars,
     )
@@ -41,7 +43,7 @@ def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
     wanted = spans.select(
         *("family", "trace_id", "session_id", "cwd", "agent", "user", "subagent", "kind"),
         *("start", "end", "model", "provider", "purpose", "tool", "failed", "aborted"),
-        *("cost", "unmetered_times", *TOKENS),
+        *("cost", "unmetered_times", "repo", "labels", "branch", "local_branch", *TOKENS),
     )
     rows = wanted.filter(_kind != "turn").collect(engine="in-memory").lazy()
     unmetered = (
@@ -54,7 +56,6 @@ def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
     return (
         with_dimensions(pl.concat(counted))
         .with_columns(
-            quarter=pl.col("start") // QUARTER_MS,
             tool="tool" if by_tool else pl.lit(None, pl.String),
             priced=(table.total_tokens == 0) | (pl.col("cost") > 0).fill_null(False),
         )

@@ -3,28 +3,16 @@
 from datetime import date, timedelta
 from typing import Any
 
+from replay.keys import COUNTS
 from replay.model.tokens import TOKENS
 
 Row = dict[str, Any]
-PERIODS = ("day", "week", "month")
-KEYS = (*PERIODS, "session", "project", "model", "provider", "agent", "tool", "purpose", "user")
-COUNTS = (
-    "prompts",
-    "model_calls",
-    "side_calls",
-    "tool_calls",
-    "tool_errors",
-    "provider_errors",
-    "aborts",
-    "failed_prompts",
-    "unmetered_calls",
-)
 #: Every zone's days begin on a quarter hour, so sums this fine serve any `--tz`.
 QUARTER_MS = 15 * 60_000
 #: The columns of a row of facts. `priced` tells calls with a cost from those recorded as free.
 DIMENSIONS = (
-    *("family", "trace_id", "session", "project", "agent", "user"),
-    *("quarter", "model", "provider", "purpose", "tool", "priced"),
+    *("family", "trace_id", "session", "cwd", "agent", "user", "repo", "labels"),
+    *("quarter", "branch", "model", "provider", "purpose", "tool", "priced"),
 )
 MEASURES = (*COUNTS, *TOKENS, "picodollars", "last_activity")
 

@@ -1,35 +1,59 @@
 """Turns the names that a user typed into the exact values to keep."""
 
-import os
+import json
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 
-from replay.config import Config
-from replay.errors import UsageError
 from replay.job import Job
+from replay.keys import CALL_KEYS, PERIODS
 from replay.rollup.cache import cached_facts
+from replay.rollup.fields import QUARTER_MS, periods_of
+from replay.teams.attribution import Keys, SessionFacts
 
-FILTER_KEYS = ("session", "project", "model", "provider", "tool", "purpose")
-#: Keeps the rows whose key has one of the values.
-Filters = Mapping[str, Sequence[str]]
+#: Keeps the rows whose column has one of the values. An empty text stands for null.
+Filters = Mapping[str, Sequence[str | int]]
 
 
-def resolve_filters(job: Job, typed: Mapping[str, str | Sequence[str]]) -> Filters:
-    exact = {"agent": [job.selection.agent]} if job.selection.agent else {}
-    for key, names in typed.items():
-        if key not in FILTER_KEYS:
-            raise UsageError(f"unknown filter {key!r}. Accepted: {', '.join(FILTER_KEYS)}")
+def session_keys(job: Job) -> dict[str, Keys]:
+    """By trace id."""
+    with cached_facts(job) as db:
+        rows = db.execute(
+            "SELECT trace_id, session, agent, cwd, user, repo, labels, MAX(last_activity)"
+            " FROM facts GROUP BY trace_id"
+        ).fetchall()
+    return {row[0]: job.attribution.keys(SessionFacts._make(row)) for row in rows}
+
+
+def stated_users(job: Job) -> list[str]:
+    """Those that bundles name."""
+    with cached_facts(job) as db:
+        return [
+            user for (user,) in db.execute("SELECT DISTINCT user FROM facts WHERE user NOT NULL")
+        ]
+
+
+def resolve_filters(job: Job, sessions: Mapping[str, Keys]) -> Filters:
+    """`sessions` is needed only if a session's key is asked for."""
+    where, exact = job.where, dict[str, Sequence[str | int]]()
+    if job.selection.agent:
+        exact["agent"] = [job.selection.agent]
+    if where.session_keys:
+        exact["trace_id"] = [trace for trace, keys in sessions.items() if where.keeps_session(keys)]
+    for key in where.names.keys() & CALL_KEYS:
         with cached_facts(job, by_tool=key == "tool") as db:
-            values = db.execute(f"SELECT DISTINCT {key} FROM facts WHERE {key} NOT NULL").fetchall()
-        wanted = [names] if isinstance(names, str) else names
-        exact[key] = [v for (v,) in values if any(matches(job.config, key, v, n) for n in wanted)]
+            values = db.execute(f"SELECT DISTINCT IFNULL({key}, '') FROM facts").fetchall()
+        exact[key] = [value for (value,) in values if where.keeps(key, value)]
+    if periods := where.names.keys() & PERIODS:
+        with cached_facts(job) as db:
+            quarters = [quarter for (quarter,) in db.execute("SELECT DISTINCT quarter FROM facts")]
+        days = {quarter: job.selection.moment(quarter * QUARTER_MS).date() for quarter in quarters}
+        kept = {
+            d for d in set(days.values()) if all(where.keeps(p, periods_of(d)[p]) for p in periods)
+        }
+        exact["quarter"] = [quarter for quarter, day in days.items() if day in kept]
     return exact
 
 
-def matches(config: Config, key: str, value: str, name: str) -> bool:
-    if key == "project" and name.startswith((".", "~")):
-        name = os.path.abspath(config.expanded(name))
-    if key == "session":
-        return value.startswith(name)
-    folder = value.replace("\\", "/").rpartition("/")[2] if key == "project" else value
-    return name.rstrip("/") in (value, folder) or fnmatchcase(value, name)
+def as_sql(where: Filters, conditions: list[str]) -> dict[str, str]:
+    """Adds to the conditions of a query on the facts, and returns their parameters."""
+    conditions += [f"IFNULL({key}, '') IN (SELECT value FROM json_each(:{key}))" for key in where]
+    return {key: json.dumps(list(values)) for key, values in where.items()}

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import polars as pl
 
 from replay.job import Job
+from replay.keys import COUNTS
 from replay.model import spans as table
 from replay.rollup.facts import with_dimensions
-from replay.rollup.fields import COUNTS, Row
+from replay.rollup.fields import Row
 from replay.rollup.filters import Filters
 
 WORST_SESSIONS = 10
@@ -120,8 +121,15 @@ def _measure(
     rows = (
         with_dimensions(spans.filter(~col("kind").is_in(["session", "turn"])))
         .with_columns(succeeds_later=(last_success > col("start")).fill_null(False))
+        .with_columns(project=pl.coalesce(col("cwd").replace("", None), "repo"))
         .filter(col("start").is_between(start, end, "left"))
-        .filter(True, *(col(key).is_in(list(values)) for key, values in where.items()))
+        .filter(
+            True,
+            *(
+                col(key).is_in(list(values)).fill_null("" in values)
+                for key, values in where.items()
+            ),
+        )
     )
     ran = col("tool_calls") & ~col("incomplete")
     measured = rows.select(

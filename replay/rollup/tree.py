@@ -13,6 +13,7 @@ from replay.job import Job
 from replay.model import spans as table
 from replay.otlp.attributes import span_name
 from replay.rollup.cache import cached_facts
+from replay.rollup.filters import Filters, as_sql
 
 MAX_NOTABLE = 8
 
@@ -104,15 +105,16 @@ class Tree(NamedTuple):
         return list(below(self.root, ()))
 
 
-def find_session(job: Job, wanted: str) -> str:
+def find_session(job: Job, wanted: str, where: Filters) -> str:
     """The trace id of `last`, or of the one session whose id or trace id begins so."""
-    selection = job.selection
+    conditions = ["TRUE"]
+    values = as_sql(where, conditions) | {"start": job.selection.start, "end": job.selection.end}
     with cached_facts(job) as db:
         sessions = db.execute(
-            "SELECT session, trace_id, project, MAX(purpose = 'subagent'), MAX(last_activity) last"
-            " FROM facts WHERE agent = IFNULL(?, agent) GROUP BY trace_id"
-            " HAVING last >= ? AND last < ? ORDER BY 4, last DESC",
-            [selection.agent, selection.start, selection.end],
+            "SELECT session, trace_id, cwd, MAX(purpose = 'subagent'), MAX(last_activity) last"
+            f" FROM facts WHERE {' AND '.join(conditions)} GROUP BY trace_id"
+            " HAVING last >= :start AND last < :end ORDER BY 4, last DESC",
+            values,
         ).fetchall()
     matches = sessions[:1] if wanted == "last" else [s for s in sessions if s[0] == wanted]
     matches = matches or [s for s in sessions if s[0].startswith(wanted)]

@@ -1,19 +1,19 @@
 """The usage report: the cached facts, grouped as asked."""
 
-import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
-from replay.errors import UsageError
 from replay.job import Job
+from replay.keys import COUNTS, PERIODS
 from replay.model.tokens import TOKENS
 from replay.rollup.cache import cached_facts
-from replay.rollup.fields import COUNTS, KEYS, PERIODS, QUARTER_MS, Row, periods_of
-from replay.rollup.filters import Filters
+from replay.rollup.fields import QUARTER_MS, Row, periods_of
+from replay.rollup.filters import Filters, as_sql
 from replay.rollup.prices import Prices
 from replay.selection import Selection, midnight
+from replay.teams.attribution import Keys
 
 if TYPE_CHECKING:
     import polars as pl
@@ -48,39 +48,41 @@ class Usage(NamedTuple):
         import polars as pl
 
         def dtype(name: str) -> type[pl.DataType]:
-            if name.endswith("cost"):
-                return pl.Float64
-            return pl.String if name in (*KEYS, "last_activity") else pl.Int64
+            if name in (*self.by, "last_activity"):
+                return pl.String
+            return pl.Float64 if name.endswith("cost") else pl.Int64
 
         return pl.DataFrame(self.rows, {name: dtype(name) for name in self.columns})
 
 
 def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:
-    keys = tuple(dict.fromkeys(map(str.strip, by.split(",") if isinstance(by, str) else by)))
-    for key in keys:
-        if key not in KEYS:
-            raise UsageError(f"unknown key {key!r}. Accepted: {', '.join(KEYS)}")
-    return keys
+    return tuple(by.split(",") if isinstance(by, str) else by)
 
 
-def usage(job: Job, by: tuple[str, ...], where: Filters, prices: Prices | None = None) -> Usage:
+def usage(
+    job: Job,
+    by: tuple[str, ...],
+    where: Filters,
+    prices: Prices | None,
+    worked_out: list[str],
+    sessions: Mapping[str, Keys],
+) -> Usage:
+    """The keys in `worked_out` are not in the facts, and come from `sessions`."""
     selection = job.selection
     fields = _FIELDS | (_ESTIMATES if prices else {})
     with cached_facts(job, by_tool="tool" in (*by, *where)) as db:
         conditions = ["+quarter BETWEEN :start AND :end - 1"]  # the plus spares the index
         values: Row = {"start": selection.start // QUARTER_MS, "end": selection.end // QUARTER_MS}
-        values["user"] = job.user
-        for key, wanted in where.items():
-            values[key] = json.dumps(list(wanted))
-            conditions.append(f"{key} IN (SELECT value FROM json_each(:{key}))")
+        values |= as_sql(where, conditions)
         joins = _join_prices(db, prices) if prices else ""
+        owners = _join_sessions(db, worked_out, sessions) if worked_out else ""
         days = _join_days(db, selection) if set(by) & set(PERIODS) else "facts"
 
         def rows(keys: tuple[str, ...]) -> Iterator[Row]:
-            columns = [_column(key) for key in keys]
+            columns = [f"key{worked_out.index(k)}" if k in worked_out else k for k in keys]
             cursor = db.execute(
                 f"SELECT {', '.join([*columns, *fields.values()])}"
-                f" FROM {days if keys else 'facts'} {joins}"
+                f" FROM {days if keys else 'facts'} {joins} {owners if keys else ''}"
                 f" WHERE {' AND '.join(conditions)}"
                 + (f" GROUP BY {', '.join(columns)}" if keys else ""),
                 values,
@@ -94,8 +96,12 @@ def usage(job: Job, by: tuple[str, ...], where: Filters, prices: Prices | None =
     return Usage(by, grouped, total, selection.zone_name)
 
 
-def _column(key: str) -> str:
-    return "IFNULL(user, :user)" if key == "user" else key
+def _join_sessions(db: sqlite3.Connection, keys: list[str], sessions: Mapping[str, Keys]) -> str:
+    columns = ", ".join(f"key{number}" for number in range(len(keys)))
+    db.execute(f"CREATE TEMP TABLE owners (of_trace PRIMARY KEY, {columns}) WITHOUT ROWID")
+    rows = ([trace, *map(own.get, keys)] for trace, own in sessions.items())
+    db.executemany(f"INSERT INTO owners VALUES (?{', ?' * len(keys)})", rows)
+    return "LEFT JOIN owners ON of_trace = trace_id"
 
 
 def _in_reading_order(rows: list[Row], by: tuple[str, ...]) -> list[Row]:

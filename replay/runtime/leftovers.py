@@ -38,7 +38,7 @@ def sweep(folder: Path, is_ours: bool = False) -> None:
     except OSError:
         return
     for name in names:
-        if (ours := _OURS.fullmatch(name)) and not _is_running(int(ours[1])):
+        if (ours := _OURS.fullmatch(name)) and not is_running(int(ours[1])):
             with suppress(OSError):
                 sweep(Path(os.fsdecode((folder / name / OUTPUT_NOTE).read_bytes())))
             remove(folder / name)
@@ -54,7 +54,7 @@ def remove(path: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     import psutil
 
     try:

@@ -1,9 +1,9 @@
 """Object storage, through pyarrow's file systems and their standard settings."""
 
+import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -30,11 +30,13 @@ def walk(url: str) -> Iterator[tuple[str, str]]:
         found = (
             [top] if top.is_file else system.get_file_info(fs.FileSelector(path, recursive=True))
         )
-    base, mark, query = url.partition("?")
     for item in found:
         if item.is_file:
-            below = item.path.removeprefix(path).replace("?", "\0")  # `?` would start the query
-            yield f"{base.rstrip('/')}{below}{mark}{query}", f"{item.size}:{item.mtime_ns}"
+            name = item.path.removeprefix(path).replace("?", "\0")  # `?` would start the query
+            yield (
+                below(url, name.removeprefix("/")) if name else url,
+                f"{item.size}:{item.mtime_ns}",
+            )
 
 
 @contextmanager
@@ -45,12 +47,44 @@ def open_object(url: str) -> Iterator[IO[bytes]]:
             yield file
 
 
-def put(source: Path, url: str) -> None:
-    """An object appears only when its upload is complete."""
-    with _reaching(url), source.open("rb") as file:
+def is_folder(url: str) -> bool:
+    """By its last slash, or by what is there."""
+    if url.partition("?")[0].endswith("/"):
+        return True
+    with suppress(OSError):  # it may be a bucket that we can only write to
         system, path = _locate(url)
-        with system.open_output_stream(path, compression=None) as target:
-            shutil.copyfileobj(file, target)
+        return bool(system.get_file_info(path).type == fs.FileType.Directory)
+    return False
+
+
+def require_reachable(url: str) -> None:
+    """A refusal is no fault here: a bucket may let us write, and not list."""
+    with _reaching(url):
+        system, path = _locate(url)
+        try:
+            system.get_file_info(path)
+        except OSError as error:
+            if "ACCESS_DENIED" not in str(error):
+                raise
+
+
+def below(url: str, name: str) -> str:
+    base, mark, query = url.partition("?")
+    return f"{base.rstrip('/')}/{name}{mark}{query}"
+
+
+def put(source: Path, url: str) -> None:
+    """It appears whole or not at all.
+
+    Closing a stream publishes what it has had so far, so the copy is one call that no signal
+    breaks into. Other stores than S3 and GCS show a file while it is written.
+    """
+    with _reaching(url):
+        system, path = _locate(url)
+        draft = path if system.type_name in ("s3", "gcs") else f"{path}.{os.urandom(4).hex()}.tmp"
+        fs.copy_files(str(source), draft, fs.LocalFileSystem(), system, use_threads=False)
+        if draft != path:
+            system.move(draft, path)
 
 
 def _locate(url: str) -> tuple[Any, str]:

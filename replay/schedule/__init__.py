@@ -1,1 +1,1 @@
-"""What an unwatched upload needs around it: a scheduler, saved settings, and a last word."""
+"""What an unwatched upload needs around it: a scheduler, saved settings, a log and a check-up."""

@@ -1,40 +1,32 @@
-"""The nightly job, as cron, systemd and launchd each want it."""
+"""The nightly job, as cron, systemd and launchd each want it, and whether they will run it."""
 
 import os
 import plistlib
 import random
+import re
 import shlex
 import subprocess
 import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar
 
 from replay.config import Config
-from replay.errors import ReplayError, UsageError
+from replay.errors import ReplayError, UsageError, cause
 from replay.runtime import disk
+from replay.schedule.nightly import NightlyJob
 
-NAME = "replay-nightly"
-
-
-class NightlyJob(NamedTuple):
-    command: list[str]
-    hour: int
-    minute: int
-
-    @classmethod
-    def of(cls, flags: list[str], hour: int) -> "NightlyJob":
-        # -P: a folder named `replay` where the job starts must not be imported in our place.
-        command = [sys.executable, "-P", "-m", "replay", "upload", *flags]
-        if not all(word.isprintable() and "\\%" not in word for word in command):
-            raise UsageError("a scheduled command cannot hold a line break, or \\ before %")
-        return cls(command, hour, random.randrange(60))
+PREFIX = "replay-"
+CRON_DAEMONS = ("cron", "crond", "cronie", "fcron", "dcron")
 
 
 class Scheduler(ABC):
+    kind: ClassVar[str]
+    program: ClassVar[str]
+
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self.minute = config, random.randrange(60)
 
     @abstractmethod
     def text(self, job: NightlyJob) -> str: ...
@@ -43,138 +35,229 @@ class Scheduler(ABC):
     def install(self, job: NightlyJob) -> None: ...
 
     @abstractmethod
-    def remove(self) -> bool:
-        """False if no job was there."""
+    def remove(self, name: str) -> bool:
+        """False if no such job was there."""
+
+    @abstractmethod
+    def commands(self) -> list[list[str]]:
+        """Of the jobs of ours that it has."""
+
+    def obstacle(self) -> str | None:
+        """Why it would run no job at all."""
+        return None if self.config.program(self.program) else f"there is no {self.program} command"
+
+    def caveat(self) -> str | None:
+        """When it would not run one."""
+        return None
 
     def _call(self, *command: str, text: str = "", harmless: str | None = None) -> str:
-        done = subprocess.run(
-            command,
-            input=text,
-            capture_output=True,
-            errors="surrogateescape",
-            env=self.config.env | {"LC_ALL": "C"},
-        )
+        try:
+            done = subprocess.run(
+                command,
+                input=text,
+                capture_output=True,
+                errors="surrogateescape",
+                env=self.config.env | {"LC_ALL": "C"},
+            )
+        except OSError as error:
+            raise ReplayError(f"`{command[0]}` failed: {cause(error)}") from None
         if done.returncode and not (harmless and harmless in done.stderr):
             raise ReplayError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
         return done.stdout
 
 
 class Cron(Scheduler):
+    """It never makes up for a time at which the machine slept, so it asks the job every hour."""
+
+    kind, program = "cron", "crontab"
+
     def text(self, job: NightlyJob) -> str:
-        command = shlex.join(job.command).replace("%", r"\%")  # to cron, a bare % ends the line
-        return f"{job.minute} {job.hour} * * * {command} # {NAME}"
+        if not all(word.isprintable() and "\\%" not in word for word in job.command):
+            raise UsageError("a scheduled command cannot hold a line break, or \\ before %")
+        command = shlex.join([*job.command, "--if-due"])
+        command = command.replace("%", r"\%")  # to cron, a bare % ends the line
+        return f"{self.minute} * * * * {command} # {PREFIX}{job.name}"
 
     def install(self, job: NightlyJob) -> None:
-        self._save([*self._others(self._lines()), self.text(job)])
+        self._save([*_without(self._lines(), job.name), self.text(job)])
 
-    def remove(self) -> bool:
-        lines = self._lines() if self.config.program("crontab") else []
-        if changed := self._others(lines) != lines:
-            self._save(self._others(lines))
+    def remove(self, name: str) -> bool:
+        lines = self._lines()
+        if changed := _without(lines, name) != lines:
+            self._save(_without(lines, name))
         return changed
+
+    def commands(self) -> list[list[str]]:
+        entry = re.compile(rf"\s*(?:@\w+|[^#\s]\S*(?:\s+\S+){{4}})\s+(.*) # {PREFIX}[\w-]+")
+        entries = filter(None, map(entry.fullmatch, self._lines()))
+        return [_words(found[1].replace(r"\%", "%")) for found in entries]
+
+    def obstacle(self) -> str | None:
+        import psutil
+
+        if missing := super().obstacle():
+            return missing
+        # macOS starts it once there is a table, and some systems hide others' processes.
+        names = {process.pid: process.info["name"] for process in psutil.process_iter(["name"])}
+        is_unknown = sys.platform == "darwin" or 1 not in names
+        is_running = not set(names.values()).isdisjoint(CRON_DAEMONS)
+        return None if is_running or is_unknown else "no cron daemon is running"
 
     def _lines(self) -> list[str]:
         """Any failure but an empty table stops us: saving would then wipe the user's jobs."""
+        if not self.config.program(self.program):
+            return []
         return self._call("crontab", "-l", harmless="no crontab").removesuffix("\n").split("\n")
-
-    def _others(self, lines: list[str]) -> list[str]:
-        return [line for line in lines if not line.endswith(f"# {NAME}")]
 
     def _save(self, lines: list[str]) -> None:
         self._call("crontab", "-", text="\n".join([*lines, ""]).lstrip("\n"))
 
 
+def _without(lines: list[str], name: str) -> list[str]:
+    return [line for line in lines if not line.endswith(f"# {PREFIX}{name}")]
+
+
+def _words(line: str) -> list[str]:
+    """Nothing, for a line that somebody has broken."""
+    with suppress(ValueError):
+        return shlex.split(line)
+    return []
+
+
 class _Files(Scheduler):
-    """A scheduler that is given files, and told of them."""
+    """A scheduler that is given files, and told of them. It makes up for a time that it slept."""
 
     @abstractmethod
-    def files(self, job: NightlyJob) -> dict[Path, str]: ...
+    def paths(self, name: str) -> list[Path]: ...
 
     @abstractmethod
-    def start(self) -> None: ...
+    def texts(self, job: NightlyJob) -> list[str]: ...
 
     @abstractmethod
-    def stop(self) -> None: ...
+    def start(self, name: str) -> None: ...
+
+    @abstractmethod
+    def stop(self, name: str) -> None: ...
 
     def text(self, job: NightlyJob) -> str:
-        files = self.files(job)
+        files = self._files(job)
         return "\n".join(f"# {path}\n" * (len(files) > 1) + text for path, text in files.items())
 
     def install(self, job: NightlyJob) -> None:
-        self.remove()
-        for path, text in self.files(job).items():
+        self.remove(job.name)
+        for path, text in self._files(job).items():
             path.parent.mkdir(parents=True, exist_ok=True)
             disk.write(path, text.encode())
-        self.start()
+        try:
+            self.start(job.name)
+        except ReplayError:
+            self.remove(job.name)
+            raise
 
-    def remove(self) -> bool:
-        found = [path for path in self.files(NightlyJob([], 0, 0)) if path.exists()]
+    def remove(self, name: str) -> bool:
+        found = [path for path in self.paths(name) if path.exists()]
         if found:
             with suppress(ReplayError):  # it may never have been started
-                self.stop()
+                self.stop(name)
         for path in found:
             path.unlink()
         return bool(found)
 
+    def _files(self, job: NightlyJob) -> dict[Path, str]:
+        if not all(word.isprintable() for word in job.command):
+            raise UsageError("a scheduled command cannot hold a line break")
+        return dict(zip(self.paths(job.name), self.texts(job), strict=True))
+
+    def _installed(self) -> list[Path]:
+        pattern = self.paths("*")[0]
+        return sorted(pattern.parent.glob(pattern.name))
+
 
 class Systemd(_Files):
-    def files(self, job: NightlyJob) -> dict[Path, str]:
+    kind, program = "systemd", "systemctl"
+
+    def paths(self, name: str) -> list[Path]:
         base = self.config.path("XDG_CONFIG_HOME") or self.config.user_home / ".config"
+        return [base / "systemd/user" / f"{PREFIX}{name}.{unit}" for unit in ("service", "timer")]
+
+    def texts(self, job: NightlyJob) -> list[str]:
         escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "$": "$$"})
         command = " ".join(f'"{word.translate(escapes)}"' for word in job.command)
-        unit = "[Unit]\nDescription=Upload Pi and omp sessions\n\n"
-        service = f"{unit}[Service]\nType=oneshot\nExecStart={command}\n"
-        timer = (
-            f"{unit}[Timer]\nOnCalendar=*-*-* {job.hour:02}:{job.minute:02}:00\nPersistent=true\n\n"
-            "[Install]\nWantedBy=timers.target\n"
+        unit = f"[Unit]\nDescription={job.task[0].title()} Pi and omp sessions\n\n"
+        when = f"OnCalendar=*-*-* {job.hour:02}:{self.minute:02}:00\nPersistent=true"
+        return [
+            f"{unit}[Service]\nType=oneshot\nExecStart={command}\n",
+            f"{unit}[Timer]\n{when}\n\n[Install]\nWantedBy=timers.target\n",
+        ]
+
+    def commands(self) -> list[list[str]]:
+        texts = (path.read_text(errors="replace") for path in self._installed())
+        lines = (line for text in texts for line in re.findall(r"^ExecStart=(.*)", text, re.M))
+        return [_words(line.replace("%%", "%").replace("$$", "$")) for line in lines]
+
+    def obstacle(self) -> str | None:
+        if missing := super().obstacle():
+            return missing
+        try:
+            self._call("systemctl", "--user", "show", "--property=Version")
+        except ReplayError:
+            return "systemd runs no manager for this user"
+        return None
+
+    def caveat(self) -> str | None:
+        with suppress(ReplayError):
+            if "yes" in self._call("loginctl", "show-user", str(os.getuid()), "--property=Linger"):
+                return None
+        return (
+            "systemd runs the job only while you are logged in. `loginctl enable-linger` ends that"
         )
-        folder = base / "systemd/user"
-        return {folder / f"{NAME}.service": service, folder / f"{NAME}.timer": timer}
 
-    def start(self) -> None:
+    def start(self, name: str) -> None:
         self._call("systemctl", "--user", "daemon-reload")
-        self._call("systemctl", "--user", "enable", "--now", f"{NAME}.timer")
+        self._call("systemctl", "--user", "enable", "--now", f"{PREFIX}{name}.timer")
 
-    def stop(self) -> None:
-        self._call("systemctl", "--user", "disable", "--now", f"{NAME}.timer")
+    def stop(self, name: str) -> None:
+        self._call("systemctl", "--user", "disable", "--now", f"{PREFIX}{name}.timer")
 
 
 class Launchd(_Files):
-    @property
-    def _file(self) -> Path:
-        return self.config.user_home / "Library/LaunchAgents" / f"{NAME}.plist"
+    kind, program = "launchd", "launchctl"
 
-    def files(self, job: NightlyJob) -> dict[Path, str]:
-        log = str(self.config.home / "nightly.log")
+    def paths(self, name: str) -> list[Path]:
+        return [self.config.user_home / "Library/LaunchAgents" / f"{PREFIX}{name}.plist"]
+
+    def texts(self, job: NightlyJob) -> list[str]:
         agent = {
-            "Label": NAME,
+            "Label": PREFIX + job.name,
             "ProgramArguments": job.command,
-            "StartCalendarInterval": {"Hour": job.hour, "Minute": job.minute},
-            "StandardOutPath": log,
-            "StandardErrorPath": log,
+            "StartCalendarInterval": {"Hour": job.hour, "Minute": self.minute},
         }
-        return {self._file: plistlib.dumps(agent).decode()}
+        return [plistlib.dumps(agent).decode()]
 
-    def start(self) -> None:
-        self._call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._file))
+    def commands(self) -> list[list[str]]:
+        found = []
+        for path in self._installed():
+            with suppress(Exception):  # plistlib names no errors of its own
+                found.append([*map(str, plistlib.loads(path.read_bytes())["ProgramArguments"])])
+        return found
 
-    def stop(self) -> None:
-        self._call("launchctl", "bootout", f"gui/{os.getuid()}/{NAME}")
+    def start(self, name: str) -> None:
+        self._call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self.paths(name)[0]))
 
-
-KINDS: dict[str, type[Scheduler]] = {"cron": Cron, "systemd": Systemd, "launchd": Launchd}
-
-
-def usual_kind(config: Config) -> str:
-    if sys.platform == "darwin":
-        return "launchd"
-    return (
-        "systemd"
-        if not config.program("crontab") and os.path.isdir("/run/systemd/system")
-        else "cron"
-    )
+    def stop(self, name: str) -> None:
+        self._call("launchctl", "bootout", f"gui/{os.getuid()}/{PREFIX}{name}")
 
 
-def remove_all(config: Config, but: Scheduler | None = None) -> list[str]:
-    """Returns the kinds that had a job."""
-    return [name for name, kind in KINDS.items() if kind is not type(but) and kind(config).remove()]
+KINDS: dict[str, type[Scheduler]] = {kind.kind: kind for kind in (Cron, Systemd, Launchd)}
+
+
+def candidates(config: Config, kind: str | None) -> list[Scheduler]:
+    """The one that is asked for, or else the platform's, the best first."""
+    usual = ["launchd"] if sys.platform == "darwin" else ["cron", "systemd"]
+    return [KINDS[name](config) for name in ([kind] if kind else usual)]
+
+
+def remove_all(config: Config, name: str, but: Scheduler | None = None) -> list[str]:
+    """Returns the kinds that had the job."""
+    others = (kind(config) for kind in KINDS.values() if kind is not type(but))
+    return [scheduler.kind for scheduler in others if scheduler.remove(name)]

@@ -48,7 +48,7 @@ class SourceFile:
     def read(self, read_bundle: Callable[["SourceFile", IO[bytes]], None]) -> None:
         try:
             with open_source(self._path) as file:
-                if _is_bundle(file, self._path.lower()):
+                if is_bundle(file, self._path.lower()):
                     self.form = "bundle"
                     read_bundle(self, file)
                 else:
@@ -86,7 +86,7 @@ class SourceFile:
                 self._read_entries(file)
 
 
-def _is_bundle(file: IO[bytes], name: str) -> bool:
+def is_bundle(file: IO[bytes], name: str) -> bool:
     head = _head(file)
     return head.startswith(b"PK\x03\x04") or name.endswith(".zip") or b"spans/00000" in head[:64]
 

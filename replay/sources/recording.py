@@ -45,6 +45,7 @@ def _pull(seen: list[Seen], puller: Puller) -> None:
     puller.tables["signals"].add(
         line=lines,
         event=[event.type for event, _ in seen],
+        local_branch=[data.branch for _, data in seen],
         seq=[event.seq for event, _ in seen],
         time=[event.time for event, _ in seen],
         signal_aborted=[data.signal_aborted or False for _, data in seen],

@@ -247,6 +247,9 @@ class Catalog:
         if self._db.execute(f"DELETE FROM copies WHERE {condition}", [value]).rowcount > 0:
             self._unlink_families()
 
+    def has_bundles(self) -> bool:
+        return bool(self._all("SELECT 1 FROM copies WHERE form = 'bundle' LIMIT 1"))
+
     def working_directories(self) -> list[str]:
         return [cwd for (cwd,) in self._all("SELECT DISTINCT cwd FROM copies WHERE cwd NOT NULL")]
 

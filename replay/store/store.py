@@ -124,6 +124,9 @@ class Store:
         """Oldest first."""
         return self._catalog.families()
 
+    def has_bundles(self) -> bool:
+        return self._catalog.has_bundles()
+
     def working_directories(self) -> list[str]:
         return self._catalog.working_directories()
 

@@ -16,7 +16,12 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     if (spans["rules"] < 3).any():
         spans = _without_names_of_files(spans)
     spans = spans.with_columns(
-        col("cwd", "folders", "user").min().over("trace_id"),
+        col("cwd", "folders", "user", "repo", "labels").min().over("trace_id"),
+        *(
+            col(name).min().over("span_id")
+            for name in ("branch", "local_branch")
+            if spans[name].count()
+        ),
         session_start=pl.min("start").over("trace_id"),
     )
     spans = without(spans, _beaten_versions(spans))

@@ -137,7 +137,7 @@ def prompts_of(steps: pl.DataFrame) -> pl.DataFrame:
         steps.lazy()
         .filter("opens")
         .select(
-            *("prompt", "session", "prompt_index", "stamp", "occurrence"),
+            *("prompt", "session", "prompt_index", "stamp", "occurrence", "local_branch"),
             opener=pl.when(is_reply).then(pl.lit("reply")).otherwise(pl.lit("user")),
             began=pl.coalesce("run_started", began),
             input=pl.when(is_input).then("text"),

@@ -113,6 +113,17 @@ def _calls(turns: pl.DataFrame, side_calls: pl.DataFrame, sessions: pl.DataFrame
             aborted=stop.eq_missing("aborted"),
             final=True,
         )
+        if turns["local_branch"].count():  # that of the nearest reply
+            replies = turns.select("session", "at", "local_branch").sort("at")
+            nearest = (
+                side_calls.select("session", "at")
+                .with_row_index()
+                .sort("at")
+                .join_asof(
+                    replies, on="at", by="session", strategy="nearest", check_sortedness=False
+                )
+            )
+            side_calls = side_calls.with_columns(nearest.sort("index")["local_branch"])
         calls = pl.concat([calls, side_calls], how="diagonal_relaxed")
     return filled_out(calls, event.SIDE_CALL).with_columns(of_row(sessions, "family", "session"))
 
@@ -131,7 +142,7 @@ def _with_finality(
 def _tools_that_ran(tools: pl.DataFrame, turns: pl.DataFrame) -> pl.DataFrame:
     """A call with no result never ran if its reply failed or was cancelled."""
     replies = turns.select(
-        *(*TURN, "turn", "final", "provider", "model", "prompt_index"),
+        *(*TURN, "turn", "final", "provider", "model", "prompt_index", "local_branch"),
         stopped=pl.col("failed") | pl.col("aborted"),
         turn_end="end",
     )

@@ -25,6 +25,7 @@ def roots_of(
             prompts_end=pl.max("end"),
             input=pl.col("input").first(ignore_nulls=True),
             output=pl.col("output").last(ignore_nulls=True),
+            local_branch=pl.col("local_branch").first(ignore_nulls=True),
         )
     )
     of_calls = (

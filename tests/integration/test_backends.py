@@ -8,9 +8,8 @@ import pytest
 
 from tests.integration.servers import Mlflow, Phoenix
 from tests.integration.tools import eventually
-from tests.support.machine import HURRIED, SAMPLES
+from tests.support.machine import CASES, HURRIED, SAMPLES
 from tests.support.sessions import Session, write_long
-from tests.test_subagents import Delegation
 
 
 @pytest.fixture(scope="module", params=[Phoenix, Mlflow], ids=lambda kind: kind.to)
@@ -73,14 +72,38 @@ def test_a_session_is_continued_with_and_without_its_ledger(project):
     assert (status["pending_spans"], status["problems"]) == (0, [])
 
 
-def test_a_subagent_alone_is_found_under_its_parent(project, tmp_path):
-    run = Delegation(tmp_path / "sessions")
-    child, told = run.ask().child(100)
-    run.answer(child, results=[told])
-    _, alone = run.write()
-    project.laptop().upload(run.folder, *project.to)
-    project.holds(1, 202)
+def test_a_subagent_alone_is_found_though_only_its_parent_tells_of_it(project):
+    folder = CASES / "append-usage-of-a-saved-child/sessions"
+    [alone], first = folder.rglob("*dab.jsonl"), project.laptop()
+    first.upload(folder, *project.to)
+    project.holds(1, tokens := first.total(folder)["total_tokens"])
     assert project.laptop().upload(alone, *project.to)["requests"] == 0
+    project.holds(1, tokens)
+
+
+def test_a_fork_that_went_alone_doubles_nothing(project, tmp_path):
+    first = Session(121).prompt()
+    second = first.fork(122).prompt(3)
+    sessions = first, second, second.fork(123).prompt(6)
+    files = [session.write(tmp_path / "all") for session in sessions]
+    project.laptop().upload(files[-1], *project.to)
+    project.holds(3, 218)
+    project.laptop().upload(*files, *project.to)
+    project.holds(4, 218)
+
+
+def test_a_project_that_is_made_again_gets_its_spans_again(project):
+    machine, server = project.laptop(), project.server
+    if not isinstance(server, Phoenix):
+        pytest.skip("MLflow's API only marks an experiment as deleted")
+    machine.command = HURRIED
+    Session(120).prompt().write(machine.sessions)
+    for _ in range(2):
+        sent = machine.upload(*project.to)
+        project.holds(1, 200)
+        assert (sent["sent"], machine.upload(*project.to)["sent"]) == (6, 0)
+        server.call(f"/v1/projects/{sent['url'].split('/')[-2]}", method="DELETE")
+        time.sleep(1)  # its clock has whole seconds
 
 
 def test_a_killed_upload_is_finished(project):

@@ -63,7 +63,7 @@ class Wanted(NamedTuple):
     first: int
     last: int
     span_ids: list[str]
-    #: Their `session.id` in a prompt's trace. Only `find_traces` is given it.
+    #: For `read` their session's own, and for `find_traces` its `session.id` in a prompt's trace.
     session_id: str = ""
 
 
@@ -114,6 +114,8 @@ class Backend:
     #: Settings that are needed for sending, and not set.
     missing: tuple[str, ...]
     read_url: str | None = None
+    #: When the project was made, as `find_project` has seen it, where ids are given out again.
+    project_birth = ""
     #: Older spans may be stored and yet not listed.
     listed_days: int | None = None
     content_type = PROTOBUF
@@ -193,6 +195,7 @@ class Backend:
     ) -> Sequence[StoredSpan | Elsewhere]:
         """What this project has of the traces. A wanted span that is not returned is absent.
 
+        Where it is cheap to tell, it also returns wanted spans that stand in another trace.
         Raises `Busy` for an answer that may be incomplete, and `Denied` for one that is not known.
         """
         raise NotImplementedError

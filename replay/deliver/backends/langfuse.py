@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from replay.otlp.attributes import Attributes
 
 #: More traces than this are looked for by their time: the lowest plan allows 30 reads a minute.
-MAX_READS_BY_ID = 20
+MAX_READS_BY_ID = 8
 #: Another machine may have dated a span a little otherwise.
 MARGIN_MS = 3_600_000
 _KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
@@ -116,25 +116,38 @@ class Langfuse(Backend):
         return projects[0].id
 
     def read(self, ask: Ask, project_id: str, traces: Sequence[Wanted]) -> Sequence[StoredSpan]:
-        """Others' spans may fill a stretch of time. It is given up once ids would be cheaper."""
         if len(traces) > MAX_READS_BY_ID:
-            wanted, spans = {trace.trace_id for trace in traces}, []
-            for number, page in enumerate(self._listing(ask, _during(traces))):
-                spans += [span for span in page if span.trace_id in wanted]
-                if number >= len(traces):
-                    break
-            else:
-                return spans
-        return [
-            span._replace(trace_id=span.trace_id or trace.trace_id)
-            for trace in traces
-            for page in self._listing(ask, {"traceId": trace.trace_id})
-            for span in page
-        ]
+            with suppress(Denied):
+                if (spans := self._by_time(ask, traces)) is not None:
+                    return spans
+        return [span for trace in traces for span in self._by_id(ask, trace.trace_id)]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
+        """A prompt's trace id ends as its session's begins."""
         spans = itertools.chain.from_iterable(self._listing(ask, _during([stray])))
-        return {span.trace_id for span in spans if span.span_id in stray.span_ids}
+        own, ids = stray.trace_id[:16], set(stray.span_ids)
+        return {s.trace_id for s in spans if s.span_id in ids or s.trace_id.endswith(own)}
+
+    def _by_id(self, ask: Ask, trace_id: str) -> list[StoredSpan]:
+        pages = self._listing(ask, {"traceId": trace_id})
+        return [
+            span._replace(trace_id=span.trace_id or trace_id) for page in pages for span in page
+        ]
+
+    def _by_time(self, ask: Ask, traces: Sequence[Wanted]) -> list[StoredSpan] | None:
+        """None if others' spans make ids cheaper, or if a trace that it does not show is there."""
+        ids = {id_ for trace in traces for id_ in (trace.trace_id, *trace.span_ids)}
+        spans = []
+        for number, page in enumerate(self._listing(ask, _during(traces))):
+            spans += [span for span in page if span.trace_id in ids or span.span_id in ids]
+            if number >= len(traces):
+                return None
+        listed = {span.trace_id for span in spans}
+        unseen = (trace for trace in traces if trace.trace_id not in listed)
+        sample = min(
+            unseen, key=lambda t: (t.trace_id[:16] not in t.span_ids, t.first), default=None
+        )
+        return None if sample and self._by_id(ask, sample.trace_id) else spans
 
     def _listing(self, ask: Ask, query: Query) -> Iterator[list[StoredSpan]]:
         """Page by page. No one request serves both versions."""

@@ -1,6 +1,7 @@
 """MLflow's tracking server. It stores before it answers, and keeps a span's last copy."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from replay.deliver.backends import settings
 from replay.deliver.backends.base import Ask, Backend, Elsewhere, Query, StoredSpan, Wanted
 from replay.deliver.replies import Reply
 from replay.errors import ReplayError, UsageError
+from replay.selection import DAY_MS
 
 if TYPE_CHECKING:
     from replay.otlp.attributes import Attributes
@@ -22,6 +24,7 @@ _EXPERIMENTS, _TRACES = "/api/2.0/mlflow/experiments", "/api/3.0/mlflow/traces"
 class _Experiment(Struct):
     experiment_id: str
     lifecycle_stage: str = "active"
+    creation_time: int = 0
 
 
 class _Found(Struct):
@@ -112,6 +115,7 @@ class Mlflow(Backend):
             )
         if self._id not in (None, experiment.experiment_id):
             raise UsageError("MLFLOW_EXPERIMENT_NAME and MLFLOW_EXPERIMENT_ID disagree. Unset one")
+        self.project_birth = str(experiment.creation_time)
         self.project_headers = {"x-mlflow-experiment-id": quote(experiment.experiment_id, "")}
         return experiment.experiment_id
 
@@ -125,15 +129,40 @@ class Mlflow(Backend):
         self, ask: Ask, project_id: str, traces: Sequence[Wanted]
     ) -> Sequence[StoredSpan | Elsewhere]:
         """Reads span all experiments, and one trace of another fails a whole upload request."""
-        reply = ask(f"{_TRACES}/batchGet", {"trace_ids": [f"tr-{t.trace_id}" for t in traces]})
-        return [s for trace in self.decoded(reply, _Batch).traces for s in _held(trace, project_id)]
+        found = self._traces(ask, project_id, [trace.trace_id for trace in traces])
+        listed = {span.trace_id for span in found}
+        absent = [trace for trace in traces if trace.session_id and trace.trace_id not in listed]
+        hosts = self._with_subagents(ask, project_id, absent) - listed if absent else ()
+        return [*found, *self._traces(ask, project_id, sorted(hosts))]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        location = {"type": "MLFLOW_EXPERIMENT", "mlflow_experiment": {"experiment_id": project_id}}
         of_session = f"metadata.`mlflow.trace.session` = {json.dumps(stray.session_id)}"
+        return self._search(ask, project_id, of_session)
+
+    def _traces(self, ask: Ask, project_id: str, ids: list[str]) -> list[StoredSpan | Elsewhere]:
+        found: list[StoredSpan | Elsewhere] = []
+        for first in range(0, len(ids), self.traces_a_read):
+            some = [f"tr-{id_}" for id_ in ids[first : first + self.traces_a_read]]
+            batch = self.decoded(ask(f"{_TRACES}/batchGet", {"trace_ids": some}), _Batch)
+            found += [span for trace in batch.traces for span in _held(trace, project_id)]
+        return found
+
+    def _with_subagents(self, ask: Ask, project_id: str, absent: list[Wanted]) -> set[str]:
+        """The traces in which these sessions stand as subagents. Only a parent's file may tell."""
+        names = "|".join(sorted({re.sub(r"[^\w-]", ".", trace.session_id) for trace in absent}))
+        first, last = min(t.first for t in absent) - DAY_MS, max(t.last for t in absent)
+        return self._search(
+            ask,
+            project_id,
+            f"trace.timestamp_ms >= {max(first, 0)} AND trace.timestamp_ms <= {last}"
+            f" AND span.attributes.`replay.subagent.session.id` RLIKE '({names})'",
+        )
+
+    def _search(self, ask: Ask, project_id: str, condition: str) -> set[str]:
+        location = {"type": "MLFLOW_EXPERIMENT", "mlflow_experiment": {"experiment_id": project_id}}
 
         def page(more: Query) -> tuple[list[_Info], str | None]:
-            search = {"locations": [location], "filter": of_session, "max_results": 500, **more}
+            search = {"locations": [location], "filter": condition, "max_results": 500, **more}
             found = self.decoded(ask(f"{_TRACES}/search", {}, search), _Search)
             return found.traces, found.next_page_token
 

@@ -1,5 +1,6 @@
 """Arize Phoenix. It queues what it accepts, keeps a span's first copy, and prices calls itself."""
 
+import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, Generic, TypeVar
@@ -22,17 +23,9 @@ from replay.deliver.backends.base import (
 from replay.deliver.replies import Busy, Denied, Reply
 
 PAGE_ROWS = 1000
+MAX_PROMPTS = 100_000
+_WHERE = "{traceId project{name}}"
 Item = TypeVar("Item")
-
-
-class _Page(Struct, Generic[Item]):
-    data: list[Item]
-    next_cursor: str | None
-
-
-class _Project(Struct):
-    name: str
-    id: str = ""
 
 
 class _Context(Struct):
@@ -46,12 +39,45 @@ class _Span(Struct):
     attributes: dict[str, Any] = {}
 
 
-class _Trace(Struct):
+class _Page(Struct):
+    data: list[_Span]
+    next_cursor: str | None
+
+
+class _Project(Struct, rename="camel"):
+    name: str
+    id: str = ""
+    created_at: str = ""
+
+
+class _Projects(Struct):
+    data: list[_Project]
+
+
+class _Trace(Struct, rename="camel"):
+    trace_id: str
     project: _Project
 
 
-class _Holders(Struct):
-    data: dict[str, _Trace | None]
+class _Placed(Struct):
+    trace: _Trace
+
+
+class _Edge(Struct):
+    node: _Trace
+
+
+class _Traces(Struct):
+    edges: list[_Edge]
+
+
+class _Session(Struct):
+    traces: _Traces
+
+
+class _Answer(Struct, Generic[Item]):
+    data: dict[str, Item | None]
+    errors: list[object] = []
 
 
 class Phoenix(Backend):
@@ -95,9 +121,13 @@ class Phoenix(Backend):
         return f"{self.read_url}/projects/{quote(project_id, '=')}/sessions"
 
     def find_project(self, ask: Ask) -> str | None:
-        """From the list, as a name with a slash in it cannot be part of a path."""
-        projects = self._all(ask, "/v1/projects", {"limit": 100}, _Page[_Project])
-        return next((project.id for project in projects if project.name == self.project), None)
+        """A deleted project's id is given out again, and only GraphQL tells when it was made."""
+        self.decoded(ask("/v1/projects", {"limit": 1}), _Projects)  # post nothing to another server
+        name = json.dumps(self.project, ensure_ascii=False)
+        asked = f"getProjectByName(name:{name}){{id name createdAt}}"
+        [project] = self._graphql(ask, [asked], _Answer[_Project])
+        self.project_birth = project.created_at if project else ""
+        return project.id if project else None
 
     def make_project(self, ask: Ask) -> bool:
         if (reply := ask("/v1/projects", {}, {"name": self.project})).status not in (200, 409):
@@ -107,41 +137,54 @@ class Phoenix(Backend):
     def read(
         self, ask: Ask, project_id: str, traces: Sequence[Wanted]
     ) -> Sequence[StoredSpan | Elsewhere]:
-        asked = [trace.trace_id for trace in traces]
-        spans = self._spans(ask, project_id, "trace_id", asked)
-        absent = sorted(set(asked) - {span.trace_id for span in spans})
-        return [*spans, *self._elsewhere(ask, absent)]
+        """Ids are global: another project's trace reads as empty, and swallows what it is sent."""
+        spans = self._spans(ask, project_id, [trace.trace_id for trace in traces])
+        listed = {span.trace_id for span in spans}
+        absent = [trace for trace in traces if trace.trace_id not in listed]
+        by_trace = [f'getTraceByOtelId(traceId:"{t.trace_id}"){_WHERE}' for t in absent]
+        by_span = [f'getSpanByOtelId(spanId:"{t.span_ids[0]}"){{trace{_WHERE}}}' for t in absent]
+        same = self._graphql(ask, by_trace, _Answer[_Trace])
+        placed = self._graphql(ask, by_span, _Answer[_Placed])
+        elsewhere, others = [], set()
+        for wanted, trace, span in zip(absent, same, placed, strict=True):
+            if holder := trace or (span.trace if span else None):
+                if holder.project.name == self.project:
+                    others.add(holder.trace_id)
+                else:
+                    name = self.quoted(holder.project.name)
+                    elsewhere.append(Elsewhere(wanted.trace_id, f"project {name}"))
+        return [*spans, *self._spans(ask, project_id, sorted(others - listed)), *elsewhere]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        ids = stray.span_ids
-        parts = (ids[first : first + 100] for first in range(0, len(ids), 100))
-        return {s.trace_id for some in parts for s in self._spans(ask, project_id, "span_id", some)}
+        traces = f"traces(first:{MAX_PROMPTS}){{edges{{node{_WHERE}}}}}"
+        asked = f"getProjectSessionById(sessionId:{json.dumps(stray.session_id)}){{{traces}}}"
+        [session] = self._graphql(ask, [asked], _Answer[_Session])
+        found = (edge.node for edge in session.traces.edges) if session else ()
+        return {trace.trace_id for trace in found if trace.project.name == self.project}
 
-    def _spans(self, ask: Ask, project_id: str, key: str, ids: list[str]) -> list[StoredSpan]:
-        path, spans = f"/v1/projects/{quote(project_id, '')}/spans", []
-        for span in self._all(ask, path, {key: ids, "limit": PAGE_ROWS}, _Page[_Span]):
-            if getattr(span.context, key) not in ids:
+    def _spans(self, ask: Ask, project_id: str, traces: list[str]) -> list[StoredSpan]:
+        def page(more: Query) -> tuple[list[_Span], str | None]:
+            query: Query = {"trace_id": traces, "limit": PAGE_ROWS, **more}
+            found = self.decoded(ask(f"/v1/projects/{quote(project_id, '')}/spans", query), _Page)
+            if not {span.context.trace_id for span in found.data} <= {*traces}:
                 raise Denied("the list of spans ignored its filter. Upgrade Phoenix")
-            where = span.context.trace_id, span.context.span_id, milliseconds(span.start_time)
-            spans.append(StoredSpan(*where, span.attributes.get("gen_ai.usage.total_tokens")))
-        return spans
-
-    def _elsewhere(self, ask: Ask, traces: list[str]) -> Iterator[Elsewhere]:
-        """A trace of another project reads as empty here, and would swallow what it is sent."""
-        if not traces:
-            return
-        asked = (f't{id_}:getTraceByOtelId(traceId:"{id_}"){{project{{name}}}}' for id_ in traces)
-        reply = ask("/graphql", {}, {"query": f"{{{' '.join(asked)}}}"})
-        for alias, trace in self.decoded(reply, _Holders).data.items():
-            if trace and trace.project.name != self.project:
-                yield Elsewhere(alias[1:], f"project {self.quoted(trace.project.name)}")
-
-    def _all(self, ask: Ask, path: str, query: Query, kind: type[_Page[Item]]) -> Iterator[Item]:
-        def page(more: Query) -> tuple[list[Item], str | None]:
-            found = self.decoded(ask(path, {**query, **more}), kind)
             return found.data, found.next_cursor
 
-        return (item for items in self.pages(page, "cursor") for item in items)
+        return [_stored(s) for some in self.pages(page, "cursor") for s in some] if traces else []
+
+    def _graphql(self, ask: Ask, fields: list[str], kind: type[_Answer[Item]]) -> list[Item | None]:
+        if not fields:
+            return []
+        query = " ".join(f"n{number}:{field}" for number, field in enumerate(fields))
+        answer = self.decoded(ask("/graphql", {}, {"query": f"{{{query}}}"}), kind)
+        if answer.errors:
+            raise Busy(f"a query failed: {self.quoted(str(answer.errors[0]))}")
+        return [answer.data.get(f"n{number}") for number in range(len(fields))]
+
+
+def _stored(span: _Span) -> StoredSpan:
+    where = span.context.trace_id, span.context.span_id, milliseconds(span.start_time)
+    return StoredSpan(*where, span.attributes.get("gen_ai.usage.total_tokens"))
 
 
 BACKEND = Phoenix

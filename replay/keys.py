@@ -1,0 +1,33 @@
+"""The keys and fields of a report. A label may have any other name."""
+
+import re
+
+PERIODS = ("day", "week", "month")
+SESSION_KEYS = ("session", "project", "repo", "agent", "user")
+CALL_KEYS = ("branch", "model", "provider", "tool", "purpose")
+KEYS = (*PERIODS, *SESSION_KEYS, *CALL_KEYS)
+COUNTS = (
+    "prompts",
+    "model_calls",
+    "side_calls",
+    "tool_calls",
+    "tool_errors",
+    "provider_errors",
+    "aborts",
+    "failed_prompts",
+    "unmetered_calls",
+)
+RESERVED = {
+    *(*KEYS, *COUNTS, "trace_id", "sessions", "total_tokens", "cost", "unpriced_tokens"),
+    *("last_activity", "estimated_cost", "estimated_tokens", "errors", "calls", "input"),
+    *("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+}
+#: It is part of an attribute's key.
+LABEL_NAME = r"\w{1,64}"
+MAX_LABEL = 256
+MAX_LABELS = 64
+
+
+def label_name(text: str) -> str:
+    """`Cost Centre` is `cost_centre`."""
+    return re.sub(r"\W+", "_", text.casefold()).strip("_")

@@ -1,0 +1,103 @@
+"""Names the repository of a working directory, and remembers it for when the checkout is gone."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from replay.config import Config
+from replay.errors import ReplayError
+from replay.runtime import disk, git
+
+FORMAT = 1
+#: For each checkout that a folder has held: when it was made, in epoch milliseconds, and its name.
+Checkouts = dict[str, list[tuple[int, str]]]
+
+
+class Repos:
+    """It can travel to a worker."""
+
+    def __init__(self, config: Config) -> None:
+        self._file, self._home = config.home / "repos.json", str(config.user_home)
+        self._checkouts = self._load()
+
+    def name(self, cwd: str, last_activity: int) -> str:
+        """A folder that is in no known checkout goes by its own name."""
+        for folder in self._upwards(cwd):
+            if held := self._checkouts.get(folder):
+                return max((made for made in held if made[0] <= last_activity), default=held[0])[1]
+        return "~" if cwd == self._home else PurePosixPath(cwd.replace("\\", "/")).name or cwd
+
+    def learn(self, working_directories: Iterable[str]) -> None:
+        folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
+        found = [seen for folder in sorted(folders) for seen in _checkouts_at(folder)]
+        if _with_checkouts(self._checkouts, found) != self._checkouts:
+            with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
+                self._save(_with_checkouts(self._load(), found))
+
+    def keep_only(self, working_directories: Collection[str]) -> None:
+        folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
+        if not self._checkouts.keys() <= folders:
+            self._save({k: held for k, held in self._checkouts.items() if k in folders})
+
+    def _upwards(self, cwd: str) -> list[str]:
+        """A home folder may be a checkout of settings, which does not own all that is in it."""
+        folders = [str(folder) for folder in (Path(cwd), *Path(cwd).parents)]
+        if self._home in folders:
+            return folders[: max(folders.index(self._home), 1)]
+        return folders if os.path.isabs(cwd) and "\0" not in cwd else []
+
+    def _load(self) -> Checkouts:
+        try:
+            saved = json.loads(self._file.read_bytes())["checkouts"].items()
+            return {folder: [(int(at), str(name)) for at, name in held] for folder, held in saved}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ReplayError(
+                f"{self._file} is damaged. If you delete it, deleted checkouts lose their names"
+            ) from None
+
+    def _save(self, checkouts: Checkouts) -> None:
+        self._checkouts = checkouts
+        saved = {"format": FORMAT, "checkouts": checkouts}
+        disk.write(self._file, json.dumps(saved, indent=1).encode())
+
+
+def _with_checkouts(known: Checkouts, found: list[tuple[str, int, str]]) -> Checkouts:
+    """A renamed origin holds for the checkout's past too, and a new clone only from then on."""
+    checkouts = dict(known)
+    for folder, made, name in found:
+        held = checkouts.get(folder, [])
+        if not held or (made and held[-1][1] != name):
+            checkouts[folder] = [*(older for older in held if older[0] < made), (made, name)]
+    return checkouts
+
+
+def _checkouts_at(folder: str) -> Iterator[tuple[str, int, str]]:
+    """The folder's own, and its deleted worktrees, whose time is not known."""
+    if not (common := git.common_folder(Path(folder))):
+        return
+    main = common.parent.name if common.name.startswith(".") else common.name.removesuffix(".git")
+    name = repo_of(git.origin(common) or "") or main
+    dot_git, made = Path(folder, ".git"), 1
+    with suppress(OSError):  # both are written once, and never again
+        made = (
+            dot_git if dot_git.is_file() else dot_git / "description"
+        ).stat().st_mtime_ns // 10**6
+    yield folder, made, name
+    yield from ((tree, 0, name) for tree in git.worktrees(common) if not os.path.exists(tree))
+
+
+def repo_of(url: str) -> str:
+    """`owner/name`, with no host and no credentials. A local path has no owner."""
+    remote = re.fullmatch(
+        r"(?!file:)(?:[\w+]+://|(?=[^/\\]{2,}:))(?:.*@)?[^/:]*(?::\d+(?=/))?[:/]?(.*)", url
+    )
+    path = re.split(r"[?#]", remote[1])[0] if remote else url
+    parts = [
+        part for part in re.split(r"[/\\]", path) if part not in ("", ".", "..", ".git", "_git")
+    ]
+    return "/".join(parts[-2 if remote else -1 :]).removesuffix(".git")
