@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Needs npm, and chromium on PATH.
+# Needs npm, and chromium on PATH. As root, also cron and faketime.
 integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done \
 		$(TOOLS)/mlflow/.done wheelhouse
 	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --noUncheckedIndexedAccess \

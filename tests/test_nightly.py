@@ -14,6 +14,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from replay.schedule import runs
+from replay.schedule.schedulers import Cron
 from tests.integration.tools import eventually
 from tests.support.backend import status
 from tests.support.machine import ROOT
@@ -225,6 +226,12 @@ def test_with_no_scheduler_it_prints_the_command_and_keeps_no_keys(machine):
     assert "-m replay upload --to futureagi --quiet" in done.stdout
     assert "no scheduler would run the job" in done.stderr
     assert not [*machine.data.glob("nightly*")]
+
+
+def test_cron_needs_its_daemon(laptop, monkeypatch):
+    assert Cron(laptop.config).obstacle() is None
+    monkeypatch.setattr("replay.schedule.schedulers.CRON_DAEMONS", ["no such daemon"])
+    assert Cron(laptop.config).obstacle() == "no cron daemon is running"
 
 
 def test_installing_keeps_other_jobs_and_removing_undoes_it(laptop):

@@ -1,6 +1,7 @@
 """Install, prompt a real agent, upload, and compare with the model's bill."""
 
 import json
+import shutil
 import subprocess
 
 import polars as pl
@@ -10,6 +11,7 @@ import pytest
 from tests.integration.agents import BUN, Agent, tell, wait_for
 from tests.integration.tools import TOOLS, eventually, recordings
 from tests.support.markers import everything_in
+from tests.test_teams import checkout, git
 
 
 @pytest.fixture
@@ -130,3 +132,29 @@ def test_install_knows_whether_pi_loads_a_projects_recorder(machine, model, trus
     pi.ask("Hello")
     assert any((machine.data / "recordings").iterdir()) == trusted == ("not load" not in told)
     recordings(machine, trusted)
+
+
+@pytest.mark.parametrize("name", ["pi", "omp"])
+def test_each_prompt_has_its_branch_also_in_a_worktree(name, machine, model, backend):
+    agent, main = Agent(name, machine, model), checkout(machine.home / "main", "gh:acme/shop")
+    git(main, "worktree", "add", "-b", "fix/cart", tree := machine.home / "tree")
+    (folder := tree / "api").mkdir()
+    agent.cwd = folder
+    agent.ask("Look in parallel")
+    git(tree, "switch", "-c", "fix/tax")
+    agent.ask("Hello", "--continue")
+    recordings(machine, 2)
+    shutil.rmtree(tree)
+    rows = machine.json("report", "--by", "repo,branch")["rows"]
+    found = {(row["repo"], row["branch"]): row["prompts"] for row in rows}
+    assert found == {("acme/shop", "fix/cart"): 1, ("acme/shop", "fix/tax"): 1}
+    assert machine.upload("--dry-run", "--where", "branch=main")["sent"] == 0
+    assert "fix/" not in machine.run("upload", "--fields").stdout
+    machine.configure('share = ["branch"]')
+    machine.run("export", "-o", bundle := machine.home / "all.zip", "--where", "branch=*tax")
+    assert machine.total(bundle, "--where", "branch=fix/cart")["tool_calls"] == 2
+    machine.upload()
+    assert {span["attributes"]["vcs.ref.head.name"] for span in backend.spans} == {
+        "fix/cart",
+        "fix/tax",
+    }

@@ -1,18 +1,24 @@
 """A real S3 server and a real Dask cluster, all on loopback."""
 
 import os
+import random
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import boto3
 import pytest
 
 from tests.integration.tools import eventually, free_port, running
 from tests.support.backend import Backend, Handler, by_id
+from tests.support.link import Link
 from tests.support.machine import SCENARIOS
-from tests.support.sessions import MINUTE, write_many
+from tests.support.sessions import MINUTE, Session, write_many
+from tests.test_nightly import as_cron_would
 
 BIN = Path(sys.executable).parent
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -180,3 +186,43 @@ def test_losing_the_whole_cluster_means_try_later(archive, cluster, machine, los
     assert reading.returncode == 75 and "Traceback" not in told, told
     account = machine.upload(URL, "--dry-run")
     assert account["files_read"] < account["files"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_export_leaves_a_whole_object(archive, machine, ending):
+    _, env, s3 = archive
+    noise = random.Random(1)
+    session = Session()
+    for _ in range(6000):
+        session.user(" ".join(noise.randbytes(4).hex() for _ in range(450))).reply()
+    session.write(machine.sessions)
+    machine.run("export", "-o", url := f"s3://archive/{ending.name}/all.zip", **env)
+    s3_server = SimpleNamespace(
+        server_address=("127.0.0.1", urlsplit(env["AWS_ENDPOINT_URL"]).port)
+    )
+    with Link(s3_server, bits_a_second=40_000_000) as link:
+        export = machine.start(
+            "export", "--with-content", "-o", url, **env | {"AWS_ENDPOINT_URL": link.url}
+        )
+        eventually(lambda: link.carried > 200_000, 120)
+        export.send_signal(ending)
+        export.communicate()
+    assert machine.json("inspect", url, **env)["manifest"]["spans"] == 18_001
+    assert s3.list_objects_v2(Bucket="archive", Prefix=ending.name)["KeyCount"] == 1
+
+
+def test_a_job_exports_into_a_bucket_with_its_own_credentials(archive, machine):
+    write_many(machine.sessions, 1)
+    line = machine.run(
+        "schedule",
+        "--kind",
+        "cron",
+        "--export",
+        "s3://archive/drop",
+        "--user",
+        "erin",
+        **archive[1],
+    )
+    assert as_cron_would(line.stdout).stderr == ""
+    [sender] = machine.json("inspect", "s3://archive/drop", **archive[1])["senders"]
+    assert (sender["user"], sender["bundles"]) == ("erin", 1)
