@@ -13,6 +13,7 @@ from bench.measure import REPLAY, ROOT, WORK, Job, measure, print_table, removin
 
 HOME = WORK / "home"
 NODE = ROOT / ".tools/pi/node_modules/node/bin/node"
+RARE_WORD = "Quetzalcoatl"
 JSON = ["--format", "json"]
 UPLOAD = ["upload", "--to", "otlp", "--settle", "0"]
 fresh, unsent = removing(HOME), removing(HOME / "ledgers")
@@ -69,6 +70,11 @@ def peers(args):
         "ccusage": Job([ccusage, "pi", "daily", "--offline", "--json", "--pi-path", sessions]),
         "day": Job(report),
         "model": Job([*report, "--by", "model"]),
+        "errors": Job([*report, "--errors"]),
+        "waste": Job([*report, "--waste"]),
+        "list": Job([REPLAY, "list", sessions, "--top", "20", "--with-content"]),
+        "search": Job([REPLAY, "list", sessions, "--grep", RARE_WORD]),
+        "grep": Job(["sh", "-c", 'grep -rli "$0" "$1"; test $? = 1', RARE_WORD, sessions]),
         "upload": Job(upload, before=unsent),
         "sdk": Job([*sdk, "send", spans], runs=1),
         "idle": Job(upload),
@@ -87,6 +93,10 @@ def peers(args):
         ("First `report`", "first", "ccusage", "ccusage"),
         ("Repeat `report`, by day", "day", "ccusage", "ccusage"),
         ("Repeat `report`, by model", "model", "ccusage", "ccusage"),
+        ("Repeat `report --errors`", "errors", "ccusage", "ccusage"),
+        ("Repeat `report --waste`", "waste", "ccusage", "ccusage"),
+        ("Repeat `list`, 20 titles", "list", "ccusage", "ccusage"),
+        ("`list --grep`, a rare word", "search", "`grep -rli`", "grep"),
         ("`upload` with nothing new", "idle", "ccusage", "ccusage"),
         ("`upload --to otlp` of a ready store", "upload", "OpenTelemetry SDK", "sdk"),
         ("`upload` after one new session", "one", "an empty store", "alone"),
@@ -111,7 +121,9 @@ def every_job(sessions, truth, runs):
             "First `report`": Job([REPLAY, "report", sessions, *JSON], before=fresh),
             "Repeat `report`": Job([REPLAY, "report", sessions]),
             "`api.rollup`, repeat": Job([sys.executable, "-c", by_model, sessions]),
-            "`report --errors`": Job([REPLAY, "report", sessions, "--errors"]),
+            "First `report --waste`": Job([REPLAY, "report", sessions, "--waste"]),
+            "Then `report --errors`": Job([REPLAY, "report", sessions, "--errors"]),
+            "`list --grep`": Job([REPLAY, "list", sessions, "--grep", RARE_WORD]),
             "`report --format html`": Job([REPLAY, "report", sessions, "--format", "html"]),
             "`show last`": Job([REPLAY, "show", "last", sessions]),
             "`upload`": Job([REPLAY, *UPLOAD, sessions], before=unsent),

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from replay.config import Config
 from replay.deliver import backends
 from replay.deliver.options import (
+    EXPORT_ENDINGS,
     RETRY_SECONDS,
     SET_ASIDE_CHOICES,
     SETTLE_MINUTES,
@@ -32,6 +33,7 @@ from replay.rollup.usage import parse_keys
 from replay.runtime.watcher import Watcher
 from replay.selection import Selection
 from replay.sources.discovery import resolved
+from replay.teams.attribution import Where
 
 if TYPE_CHECKING:
     import polars as pl
@@ -41,48 +43,97 @@ if TYPE_CHECKING:
     from replay.deliver.verify import Verification
     from replay.forget import Erasure
     from replay.inspection import Inspection
+    from replay.rollup.tree import Tree
 
 __all__ = [
     "Config", "Options", "ReplayError", "TryLater", "UsageError",
-    "errors", "export", "forget", "inspect", "reporting", "rollup", "sessions", "spans",
-    "upload", "verify",
+    "errors", "export", "forget", "inspect", "list_sessions", "reporting", "rollup", "sessions",
+    "show", "spans", "upload", "verify", "waste",
 ]  # fmt: skip
+#: As a list, or with commas between.
+Keys = str | Sequence[str]
+
+
+class Layout(TypedDict, total=False):
+    """How a report's rows are ordered, cut and compared."""
+
+    sort: str | None
+    top: int | None
+    compare: bool
+
+
+class ReportOptions(Options, Layout, total=False):
+    prices: AnyPath | None
+    reprice: bool
 
 
 @contextmanager
 def reporting(
-    *paths: AnyPath, prices: AnyPath | None = None, **options: Unpack[Options]
+    *paths: AnyPath,
+    prices: AnyPath | None = None,
+    reprice: bool = False,
+    **options: Unpack[Options],
 ) -> Iterator[Reporter]:
     """For several questions of one snapshot. What could not be read is in its `intake`."""
-    table = Prices(Path(_config_in(options).expanded(os.fspath(prices)))) if prices else None
+    if reprice and not prices:
+        raise UsageError("--reprice needs --prices FILE")
+    expanded = _config_in(options).expanded
+    table = Prices(Path(expanded(os.fspath(prices))), for_all=reprice) if prices else None
     with start(paths, options) as job:
         _require_one_user(job, options)
         yield Reporter(job, table)
 
 
-def rollup(
-    *paths: AnyPath,
-    by: str | Sequence[str] = "day",
-    prices: AnyPath | None = None,
-    **options: Unpack[Options],
-) -> "pl.DataFrame":
+def rollup(*paths: AnyPath, by: Keys = "day", **options: Unpack[ReportOptions]) -> "pl.DataFrame":
     """The rows of `replay report`."""
-    keys = parse_keys(by)
-    with reporting(*paths, prices=prices, **options) as reporter:
-        _require_all_read(reporter.job)
-        return reporter.usage(*keys).frame()
+    with _whole_report(paths, options) as (reporter, layout):
+        return reporter.usage(*parse_keys(by), **layout).frame()
 
 
-def sessions(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
-    """A row of totals for each session."""
+def sessions(*paths: AnyPath, **options: Unpack[ReportOptions]) -> "pl.DataFrame":
+    """A row of totals for each session, and for each subagent."""
     return rollup(*paths, by=("session", "agent", "project", "user"), **options)
 
 
-def errors(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
-    """The rows of `replay report --errors`, told apart by `section`."""
+def errors(*paths: AnyPath, by: Keys = (), **options: Unpack[ReportOptions]) -> "pl.DataFrame":
+    """The rows of `replay report --errors`: by these keys, or else told apart by `section`."""
+    with _whole_report(paths, options) as (reporter, layout):
+        return reporter.health(*parse_keys(by), **layout).frame()
+
+
+def waste(*paths: AnyPath, by: Keys = (), **options: Unpack[ReportOptions]) -> "pl.DataFrame":
+    """The rows of `replay report --waste`. With no keys, one row has the totals."""
+    with _whole_report(paths, options) as (reporter, layout):
+        return reporter.waste(*parse_keys(by), **layout).usage.frame()
+
+
+def list_sessions(
+    *paths: AnyPath, grep: str | None = None, **options: Unpack[ReportOptions]
+) -> "pl.DataFrame":
+    """The rows of `replay list`. Titles and matching lines come only `with_content`."""
+    import polars as pl
+
+    with _whole_report(paths, options) as (reporter, layout):
+        order = layout.get("sort"), layout.get("top")
+        found = reporter.listing(grep, *order, with_text=options.get("with_content", False))
+    return pl.DataFrame(found.rows, infer_schema_length=None)
+
+
+def show(session: str, *paths: AnyPath, **options: Unpack[Options]) -> "Tree":
+    """One session by a unique prefix of its id, or `last`. Text comes only `with_content`."""
     with reporting(*paths, **options) as reporter:
+        return reporter.tree(session, options.get("with_content", False))
+
+
+@contextmanager
+def _whole_report(
+    paths: Sequence[AnyPath], options: ReportOptions
+) -> Iterator[tuple[Reporter, Layout]]:
+    rest: dict[str, Any] = dict(options)
+    layout = cast(Layout, {key: rest.pop(key) for key in Layout.__optional_keys__ & rest.keys()})
+    with reporting(*paths, **rest) as reporter:
         _require_all_read(reporter.job)
-        return reporter.health().frame()
+        yield reporter, layout
 
 
 def spans(*paths: AnyPath, **options: Unpack[Options]) -> "pl.DataFrame":
@@ -167,40 +218,51 @@ def verify(
 def export(
     *paths: AnyPath,
     output: AnyPath,
+    format: str | None = None,
     otlp_json: bool = False,
     traces: str | None = None,
     settle: float = SETTLE_MINUTES,
     **options: Unpack[Options],
 ) -> "Export":
-    """Writes a bundle or OTLP's file format to a path or a URL. In a folder, it picks a name."""
+    """Writes to a path or a URL. In a folder it picks a name. `otlp_json` is short for a format."""
     from replay.deliver import export as exporting
 
     target = _config_in(options).expanded(os.fspath(output))
     if not os.path.isdir(target):
         check_output(target)
     traces = _one_of("traces", traces, TRACES_CHOICES)
+    by_name = "parquet" if target.partition("?")[0].lower().endswith(".parquet") else "bundle"
+    form = _one_of("format", "otlp-json" if otlp_json else format, [*EXPORT_ENDINGS]) or by_name
     with _started(paths, options, "send") as job:
-        return exporting.export(job, target, otlp_json, traces, settle)
+        return exporting.export(job, target, form, traces, settle)
 
 
 def inspect(
-    *paths: AnyPath, silent_for: int | None = None, **options: Unpack[Options]
+    *paths: AnyPath,
+    silent_for: int | None = None,
+    list_fields: bool = True,
+    **options: Unpack[Options],
 ) -> "Inspection":
     """Checks bundles. A sender is overdue whose last export is over `silent_for` days old.
 
-    So is anyone in the `people` file who has sent none. Check the result's `problems`.
+    With a `people` file only they can be, also by sending none.
+    Check the result's `problems`.
     """
     from replay import inspection
     from replay.teams.people import read_people
 
-    if unused := options.keys() - {"people", "tz", "config", "watcher"}:
+    if unused := options.keys() - {"people", "where", "tz", "config", "watcher"}:
         raise TypeError(f"unexpected keyword argument {min(unused)!r}")
     config, people = _config_in(options), options.get("people")
-    expected = read_people(Path(config.expanded(os.fspath(people)))).labels if people else ()
+    expected = read_people(Path(config.expanded(os.fspath(people)))).labels if people else None
     today = Selection.parse(config, tz=options.get("tz")).today()
     since = None if silent_for is None else today - timedelta(silent_for)
     found = [resolved(config.expanded(os.fspath(path))) for path in paths]
-    return inspection.inspect(found, expected, since, options.get("watcher") or Watcher())
+    where = Where(config, options.get("where") or {})
+    if where.names.keys() - {"user"}:
+        raise UsageError("inspect picks senders, by --where user=NAME alone")
+    checked = inspection.inspect(found, list_fields, options.get("watcher") or Watcher())
+    return checked.judged(expected, since, where)
 
 
 def forget(
@@ -234,10 +296,11 @@ def _started(paths: Sequence[AnyPath], options: Options, purpose: Purpose) -> It
 def _require_one_user(job: Job, options: Options) -> None:
     """Among several people's sessions, those with no user are seldom all one person's."""
     user = options.get("user")
-    if user and job.store.has_bundles() and len(users := stated_users(job)) > 1:
+    users = stated_users(job) if user and job.store.has_bundles() else set()
+    if len(users - {None}) > 1 or (user and {user, None} <= users):
         raise UsageError(
-            f"--user would give {user} every session that has no user, and these are of"
-            f" {len(users)} users. To pick one, use --where user={user}"
+            f"--user would give {user} every session that has no user, among several people's."
+            f" To pick one's, use --where user={user}"
         )
 
 

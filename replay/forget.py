@@ -16,7 +16,7 @@ from replay.job import Job, Options, start
 from replay.privacy.exclusion import Exclusion, Worktrees
 from replay.privacy.forgotten import Forgotten, Header, Stretch
 from replay.recorder import sealing
-from replay.rollup.facts import is_model_call
+from replay.rollup.findings import is_model_call
 from replay.runtime import leftovers
 from replay.selection import END_OF_TIME
 from replay.store import shelf

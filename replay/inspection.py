@@ -1,7 +1,7 @@
 """Checks bundles, and tells what they hold, who sent them, and who has stopped."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import date, timedelta
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from replay.otlp.fields import Field, fields_of
 from replay.runtime.watcher import Watcher
 from replay.sources.discovery import Listing
 from replay.sources.files import is_bundle, open_source
+from replay.teams.attribution import Where
 
 DAY = timedelta(1)
 
@@ -44,6 +45,21 @@ class Inspection(NamedTuple):
     fields: list[Field]
     problems: list[str]
 
+    def judged(
+        self, people: Collection[str] | None, silent_since: date | None, where: Where
+    ) -> "Inspection":
+        """Whoever has not exported on or after `silent_since` is overdue, if among the `people`."""
+        known = {(sender.user or "").casefold() for sender in self.senders}
+        senders = [*self.senders, *(Sender(user) for user in people or () if user not in known)]
+
+        def is_overdue(sender: Sender) -> bool:
+            is_expected = people is None or (sender.user or "").casefold() in people
+            return is_expected and (sender.last_export or date.min) < (silent_since or date.min)
+
+        senders.sort(key=lambda sender: (sender.last_export or date.min, sender.user or ""))
+        picked = (sender for sender in senders if where.keeps_session({"user": sender.user}))
+        return self._replace(senders=[s._replace(overdue=is_overdue(s)) for s in picked])
+
 
 class _Delivery(NamedTuple):
     """One bundle, for one user."""
@@ -61,10 +77,7 @@ class _Delivery(NamedTuple):
         return min(self.last_day, self.exported - DAY) if self.version else self.last_day
 
 
-def inspect(
-    paths: list[str], expected: Iterable[str], silent_since: date | None, watcher: Watcher
-) -> Inspection:
-    """Whoever has not exported on or after `silent_since` is overdue, as are the `expected`."""
+def inspect(paths: list[str], list_fields: bool, watcher: Watcher) -> Inspection:
     listing = Listing(Places(paths), any_name=True, skip="")
     checked, problems = list[Checked](), listing.problems
     deliveries: dict[str | None, list[_Delivery]] = defaultdict(list)
@@ -78,13 +91,8 @@ def inspect(
                     problems.append(f"{path}: {cause(error)}")
                 advance(1)
 
-    fields = fields_of(_in_batches(parts()), {})
-    known = {user.casefold() for user in deliveries if user}
+    fields = fields_of(_in_batches(part for part in parts() if list_fields), {})
     senders = [_sender(user, own) for user, own in deliveries.items()]
-    senders += [Sender(user) for user in expected if user not in known]
-    if silent_since:
-        senders = [s._replace(overdue=(s.last_export or date.min) < silent_since) for s in senders]
-    senders.sort(key=lambda sender: (sender.last_export or date.min, sender.user or ""))
     return Inspection(checked, senders, fields, problems)
 
 

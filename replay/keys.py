@@ -20,6 +20,17 @@ COUNTS = (
 RESERVED = {
     *(*KEYS, *COUNTS, "trace_id", "sessions", "total_tokens", "cost", "unpriced_tokens"),
     *("last_activity", "estimated_cost", "estimated_tokens", "errors", "calls", "input"),
+    *(
+        "cost_per_prompt",
+        "id",
+        "title",
+        "match",
+        "traces",
+        "subagents",
+        "parent",
+        "tokens",
+        "waste",
+    ),
     *("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
 }
 #: It is part of an attribute's key.

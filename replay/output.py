@@ -9,12 +9,13 @@ from typing import BinaryIO
 
 from replay.errors import UsageError
 from replay.runtime import disk, leftovers
-from replay.sources.discovery import SESSION_HEADER, is_url
+from replay.sources.discovery import SESSION_HEADER, is_url, without_credentials
 
 
 def check_output(target: str) -> None:
     """A slip of the hand must not cost a session file."""
     if is_url(target):
+        without_credentials(target)
         return
     if os.path.isdir(target) or not os.path.isdir(os.path.dirname(target) or "."):
         raise UsageError(f"cannot write {target}: name a file in a folder that exists")
@@ -50,8 +51,9 @@ def publish(draft: Path, target: str, stem: str, ending: str) -> str:
     with draft.open("rb") as source, open_output(path) as file:
         shutil.copyfileobj(source, file)
     if is_folder and (writers := os.stat(target).st_mode & 0o022):
-        with suppress(PermissionError):  # a network share may have its own rules
+        with suppress(PermissionError, AttributeError):  # a share, or Windows, has its own rules
             path.chmod(0o600 | writers << 1)  # a folder that others write to is a team's
+            shutil.chown(path, group=os.stat(target).st_gid)
     return str(path)
 
 

@@ -1,7 +1,9 @@
 """Which days and which agent a job covers."""
 
+import calendar
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from typing import NamedTuple
@@ -48,6 +50,33 @@ class Selection(NamedTuple):
     def today(self) -> date:
         return self.moment(round(time.time() * 1000)).date()
 
+    def this_month(self) -> "Selection":
+        first = self.today().replace(day=1)
+        return self._between(first, _months_later(first, 1))
+
+    def with_period_before(self) -> tuple["Selection", "Selection", Callable[[date], date]]:
+        """This period with both its ends, the one before, and for a day of that its like in this.
+
+        Whole months go against as many months, also if the last is not over. With no first day, it
+        is the month of the last.
+        """
+        first, last = self.days()
+        first, end = first or last.replace(day=1), last + timedelta(1)
+        is_open = last == self.today() and (self.end >= self.this_month().end)
+        if first.day == 1 and (end.day == 1 or (is_open and first == last.replace(day=1))):
+            months = (last.year - first.year) * 12 + last.month - first.month + 1
+            before = self._between(_months_later(first, -months), first)
+            return self._between(first, end), before, lambda day: _months_later(day, months)
+        length = max(end - first, timedelta(1))
+        return (
+            self._between(first, end),
+            self._between(first - length, first),
+            lambda day: day + length,
+        )
+
+    def _between(self, first: date, end: date) -> "Selection":
+        return self._replace(start=midnight(first, self.zone), end=midnight(end, self.zone))
+
     def days(self) -> tuple[date | None, date]:
         """The first, if there is one, and the last, which is today at the latest."""
         last = self.moment(self.end - 1).date() if self.end < END_OF_TIME else date.max
@@ -56,6 +85,12 @@ class Selection(NamedTuple):
 
 def midnight(day: date, zone: tzinfo | None) -> int:
     return round(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp() * 1000)
+
+
+def _months_later(day: date, months: int) -> date:
+    """The same day of that month, or its last."""
+    year, month = divmod(day.year * 12 + day.month - 1 + months, 12)
+    return date(year, month + 1, min(day.day, calendar.monthrange(year, month + 1)[1]))
 
 
 def _local_zone(config: Config) -> tzinfo | None:
@@ -83,7 +118,7 @@ def _days(value: date | str, zone: tzinfo | None) -> tuple[date, date]:
     """The first and the last of a month, or one day twice."""
     if re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", str(value)):
         first = _day(f"{value}-01", zone)
-        return first, (first + timedelta(31)).replace(day=1) - timedelta(1)
+        return first, _months_later(first, 1) - timedelta(1)
     return (day := _day(value, zone)), day
 
 

@@ -207,7 +207,8 @@ def test_one_job_exports_and_another_uploads_the_folder(laptop):
     assert sorted(bool(export["first_day"]) for export in exports) == [False, True]
     assert len(laptop.backend.spans) == 7 and problems(laptop) == ""
     shutil.rmtree(drop)
-    assert night(laptop).returncode == 2 and not drop.exists()
+    drop.mkdir()
+    assert night(laptop).returncode == 75 and not any(drop.iterdir())
     assert "drop, which the nightly job needs" in problems(laptop)
 
 
@@ -226,6 +227,33 @@ def test_with_no_scheduler_it_prints_the_command_and_keeps_no_keys(machine):
     assert "-m replay upload --to futureagi --quiet" in done.stdout
     assert "no scheduler would run the job" in done.stderr
     assert not [*machine.data.glob("nightly*")]
+
+
+def test_an_export_job_reaches_back_for_what_is_new(laptop):
+    (drop := laptop.home / "drop").mkdir()
+    laptop.run("schedule", "--install", "--export", "drop")
+    laptop.run("schedule", "--run")
+    write_many(laptop.sessions, 2)
+    laptop.run("schedule", "--run")
+    assert laptop.total(drop) == laptop.total()
+    for team in ("payments", "web"):
+        laptop.configure(f'[labels]\nteam = "{team}"')
+        laptop.run("schedule", "--run")
+        assert [row["team"] for row in laptop.json("report", drop, "--by", "team")["rows"]] == [
+            team
+        ]
+
+
+def test_a_url_with_credentials_is_never_scheduled(laptop):
+    for command in (["schedule", "--export"], ["export", "-o"]):
+        assert "hunter2" not in laptop.run(*command, "s3://me:a/hunter2@bucket/b", code=2).stderr
+
+
+def test_a_broken_config_file_is_logged_and_mailed_once(laptop):
+    laptop.run("schedule", "--install")
+    laptop.configure("exclude = [")
+    assert [bool(as_cron_would(*cron_lines(laptop)).stderr) for _ in range(2)] == [True, False]
+    assert "config.toml" in runs.load(laptop.data)[-1].cause
 
 
 def test_cron_needs_its_daemon(laptop, monkeypatch):

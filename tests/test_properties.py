@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from replay import api
+from replay.keys import COUNTS, KEYS
 from replay.model.tokens import TOKENS
-from replay.rollup.fields import COUNTS, KEYS
 from replay.store import batches, refresh
 from tests.support.backend import by_id, total
 from tests.support.machine import SCENARIOS

@@ -119,7 +119,16 @@ def test_every_report_can_be_empty(machine, args):
 
 @pytest.mark.parametrize(
     "args",
-    ["report", "report --errors", "report --by session,model", "report --by user", "show last"],
+    [
+        "report",
+        "report --errors",
+        "report --by session,model",
+        "report --by user",
+        "show last",
+        "list --with-content",
+        "report --errors --by day",
+        "report --compare",
+    ],
 )
 def test_output_fits_80_columns(machine, args):
     printed = machine.run(*args.split(), SAMPLES, COLUMNS=80).stdout
@@ -160,23 +169,6 @@ def test_a_session_file_is_never_an_output(machine):
     for command in ("report", "export"):
         machine.run(command, "-o", path, code=2)
     assert path.read_bytes() == before
-
-
-def test_show_rolls_subagents_up_under_their_call(machine):
-    lines = machine.run("show", "last", scenario("omp/subagents-sync")).stdout.splitlines()
-    task = next(index for index, line in enumerate(lines) if " task " in line)
-    assert "subagent ReadmeCheck" in lines[task + 1]
-    assert f"${machine.total(scenario('omp/subagents-sync'))['cost']:.4f}" in lines[3]
-
-
-def test_show_folds_a_long_session_but_not_its_failure(machine):
-    session = Session()
-    for number in range(300):
-        session.user().failure() if number == 150 else session.prompt()
-    session.write(machine.sessions)
-    lines = machine.run("show", session.id[:5]).stdout.splitlines()
-    assert len(lines) < 80 and any("chat large" in line and "failed" in line for line in lines)
-    assert len(machine.run("show", "last", "--all").stdout.splitlines()) == 3 + 1 + 299 * 6 + 3
 
 
 def test_an_ambiguous_prefix_lists_the_matches(machine):

@@ -70,6 +70,8 @@ def bundles(new_machine, tmp_path):
         ("ssh://git@example.com:2222/acme/group/shop.git", "group/shop"),
         ("https://dev.azure.com/acme/store/_git/shop", "store/shop"),
         ("gh:acme/shop", "acme/shop"),
+        ("https://example.com/acme/shop;token=t0ken", "acme/shop"),
+        ("https://example.com/acme/shop?login=erin@t0ken/x", ""),
         ("/home/erin/shop/.git", "shop"),
         ("file:///home/erin/shop.git", "shop"),
         (r"C:\Users\erin\shop", "shop"),
@@ -181,6 +183,8 @@ def test_where_picks_whole_sessions_to_send(machine, bundles):
 @pytest.mark.parametrize("command", ["report", "upload"])
 def test_user_is_refused_among_several(machine, bundles, command):
     assert "--where user=erin" in machine.run(command, bundles, "--user", "erin", code=2).stderr
+    next(bundles.glob("Omar-*")).unlink()
+    machine.run(command, bundles, "--user", "erin", code=2)
 
 
 def test_only_a_first_upload_tells_of_no_user(machine):
@@ -214,6 +218,7 @@ def test_the_people_file_gives_labels_however_it_was_saved(machine, bundles, sav
         ("name,team\nerin,web", "no row has a column named user"),
         ("user,team\nerin,web\nERIN,pay", "line 3 gives erin a second team"),
         ("user,team\nerin,web,pay", "line 2 has more cells"),
+        ('user,team\nerin,"web\nomar,pay', "unexpected end"),
         ("user,team,Team\n", "two columns are named team"),
         ("PK\x03\x04\0\0", "Save it as CSV"),
     ],
@@ -250,7 +255,8 @@ def test_a_holiday_a_dead_job_and_a_lost_bundle_are_told_apart(new_machine, tmp_
     }
     assert f"overdue: dead last exported on {TODAY - timedelta(14)}" in found["problems"]
     assert (len(found["bundles"]), senders[None]["version"]) == (8, None)
-    assert "lossy" in machine.run("inspect", drop).stdout
+    assert "lossy" in machine.run("inspect", drop, "--silent-for", "7", "--where=user=L*").stdout
+    assert not senders[None]["overdue"]
 
 
 def test_a_damaged_bundle_counts_for_nobody(machine, bundles):

@@ -11,8 +11,9 @@ from replay import __version__
 INTERRUPTED = "interrupted. The next run goes on from here"
 COMMANDS = {
     "upload": "Send the spans that the destination lacks",
-    "report": "Sum up usage, cost and errors",
-    "show": "Draw one session as a tree",
+    "report": "Sum up usage, cost, errors and waste",
+    "list": "List sessions, or search them",
+    "show": "Replay one session",
     "export": "Write a bundle to carry across an air gap",
     "inspect": "Check bundles, and list what they hold and who sent them",
     "forget": "Erase content, or whole sessions, from what replay keeps",

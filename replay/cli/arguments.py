@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
 from replay.agents import AGENTS
-from replay.cli.console import Console
+from replay.cli.console import Console, is_terminal
 from replay.config import Config
 from replay.deliver import backends
 from replay.deliver.options import RETRY_SECONDS, SETTLE_MINUTES, TRACES_CHOICES
@@ -99,6 +100,33 @@ def add_delivery(parser: ArgumentParser) -> None:
     add("--include-live", action="store_true", help="also send what the live extension traced")
     text = "changed keys, or a changed address, lead to the same place as before"
     add("--same-account", action="store_true", help=text)
+
+
+def add_order(parser: ArgumentParser, default: str) -> None:
+    text = "cost, tokens, calls, errors, waste, or any key or field; the highest first"
+    parser.add_argument("--sort", metavar="FIELD", help=text)
+    parser.add_argument(
+        "--top", type=int, metavar="N", help=f"only the first N rows (default: {default})"
+    )
+
+
+def add_prices(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prices", metavar="FILE", help="estimate unpriced tokens by LiteLLM's table")
+    add("--reprice", action="store_true", help="apply that file to every call that it knows")
+
+
+def prices(arguments: Namespace) -> dict[str, Any]:
+    return {"prices": arguments.prices, "reprice": arguments.reprice}
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    text = "print redacted text also where the output is no terminal"
+    parser.add_argument("--with-content", action="store_true", help=text)
+
+
+def may_print_text(arguments: Namespace) -> bool:
+    return bool(arguments.with_content) or is_terminal()
 
 
 def add_format(parser: ArgumentParser, *formats: str) -> None:

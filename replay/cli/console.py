@@ -24,6 +24,22 @@ def set_up() -> None:
             stream.reconfigure(errors="replace")
 
 
+def is_terminal() -> bool:
+    return sys.stdout.isatty()
+
+
+def page(text: str) -> None:
+    """Through the user's pager, if it is longer than the terminal."""
+    import shutil
+
+    if is_terminal() and text.count("\n") + 3 > shutil.get_terminal_size().lines:
+        import pydoc
+
+        pydoc.pager(f"{text}\n")
+    else:
+        print(text)
+
+
 def width() -> int | None:
     """None for a pipe or a file, where nothing should be cut."""
     import shutil

@@ -24,7 +24,8 @@ def samples() -> Path:
 
 def run(args: Namespace) -> int:
     from replay.cli.demo_receiver import Receiver
-    from replay.render.waterfall import waterfall
+    from replay.render.story import story
+    from replay.rollup.folding import lines
 
     with tempfile.TemporaryDirectory() as home, Receiver() as receiver:
         endpoint = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": receiver.url}
@@ -35,10 +36,10 @@ def run(args: Namespace) -> int:
 
         parents = (span.get("replay.parent.session.id") for span in receiver.spans)
         with api.reporting(samples(), config=config) as reporter:
-            tree = reporter.tree(next(filter(None, parents)))
+            tree = reporter.tree(next(filter(None, parents)), with_text=True)
             totals = reporter.usage("agent", "model")
-        print("2. One of the traces\n")
-        print(waterfall(tree, tree.lines(), reporter.job.selection, console.width()))
+        print("2. One of the sessions, as `replay show` reads it from its files\n")
+        print(story(tree, lines(tree.root), reporter.job.selection, console.width()))
         print(f"\n3. The totals\n\n{usage_table(totals, console.width())}")
         tokens, cost = (
             receiver.sum_of(f"gen_ai.{k}") for k in ("usage.total_tokens", "cost.total")

@@ -1,22 +1,24 @@
+import os
 from argparse import ArgumentParser, Namespace
-from datetime import date, timedelta
 from functools import partial
 
 from replay import api
 from replay.cli import arguments, console, unattended
 from replay.config import Config
-from replay.errors import UsageError
+from replay.deliver.options import EXPORT_ENDINGS
+from replay.errors import TryLater, UsageError
+from replay.job import start
 from replay.render.text import name, plural
+from replay.schedule.exported import Exported
 from replay.schedule.nightly import NightlyJob
+from replay.sources.discovery import is_url
 from replay.teams.attribution import NO_USER
-
-#: A job's bundles overlap by this much, so that some may get lost on the way.
-OVERLAP = timedelta(7)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sending(parser)
-    arguments.add_format(parser, "bundle", "otlp-json")
+    text = "default: parquet for a file that ends so, and otherwise bundle"
+    parser.add_argument("--format", choices=EXPORT_ENDINGS, help=text)
     arguments.add_traces(parser, "session")
     text = "a path or a URL; in a folder, the file is named by its user and day"
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help=text)
@@ -28,22 +30,27 @@ def run(args: Namespace) -> int:
         raise UsageError("export writes a file: name one with -o")
     if not (job := unattended.job_of(args)):
         return _export(args, Config()).exit_code
-    args.since = args.since or _since_last_export(job)
-    args.output = f"{args.output.rstrip('/')}/" if "://" not in args.output else args.output
-    return unattended.logged(args, job, job.config, args.output, partial(_export, args, job.config))
+    return unattended.logged(args, job, lambda _: args.output, partial(_export_as_job, args, job))
 
 
-def _since_last_export(job: NightlyJob) -> date | None:
-    """However long the machine was off. The first has all there is."""
-    good = [run for run in job.runs_since_saved() if run.exit_code == 0]
-    return good[-1].began.date() - OVERLAP if good else None
+def _export_as_job(args: Namespace, job: NightlyJob, config: Config) -> unattended.Outcome:
+    """A bundle that lacks a folder's sessions would look like a holiday, so none is written."""
+    if missing := job.missing_folders():
+        raise TryLater(f"{missing[0]} is missing or empty. Is it mounted? Nothing was exported")
+    args.output = args.output if is_url(args.output) else os.path.join(args.output, "")
+    with start(args.paths, arguments.options(args, config)) as reading:
+        exported = Exported(job, reading)
+    args.since = args.since or exported.since()
+    outcome = _export(args, config)
+    exported.save()
+    return outcome
 
 
 def _export(args: Namespace, config: Config) -> unattended.Outcome:
     done = api.export(
         *args.paths,
         output=args.output,
-        otlp_json=args.format == "otlp-json",
+        format=args.format,
         traces=args.traces,
         settle=args.settle,
         **arguments.options(args, config),
@@ -57,8 +64,8 @@ def _export(args: Namespace, config: Config) -> unattended.Outcome:
         if done.excluded_sessions:
             lines += [f"Excluded by the config file: {plural(done.excluded_sessions, 'session')}"]
         print("\n".join(lines))
-        if args.traces and args.format == "bundle":
-            console.tell("A bundle serves both shapes: give --traces to its upload.")
+        if args.traces and args.format != "otlp-json":
+            console.tell("--traces is for an OTLP file. A bundle takes it when it is uploaded.")
         if done.is_anonymous:
             console.tell(NO_USER)
     return unattended.Outcome(code, done.spans, done.intake.problems)

@@ -1,3 +1,4 @@
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     text = "exit 1 if a sender's last export is older than this, as in 7d"
     parser.add_argument("--silent-for", type=_days, metavar="DAYS", help=text)
-    arguments.add_people(parser, "these are listed also if they have sent nothing")
+    arguments.add_people(parser, "those who should be reporting")
+    arguments.add_where(parser, "user")
     arguments.add_format(parser, "text", "json")
 
 
@@ -36,7 +38,12 @@ def _days(text: str) -> int:
 
 def run(args: Namespace) -> int:
     found = api.inspect(
-        *args.paths, silent_for=args.silent_for, people=args.people, watcher=console.Console()
+        *args.paths,
+        silent_for=args.silent_for,
+        list_fields=args.format == "json" or not os.path.isdir(args.paths[0]),
+        people=args.people,
+        where=arguments.where(args),
+        watcher=console.Console(),
     )
     problems = [*found.problems, *(_overdue(sender) for sender in found.senders if sender.overdue)]
     if not (found.bundles or problems):

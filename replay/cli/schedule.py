@@ -3,20 +3,22 @@ import re
 import shlex
 import subprocess
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
+from pathlib import Path
 
 from replay.agents import AGENTS
-from replay.agents.folders import usual_places
+from replay.agents.folders import Places, usual_places
 from replay.cli import arguments, console
 from replay.config import Config
 from replay.deliver import backends
 from replay.errors import ReplayError, UsageError
-from replay.runtime import leftovers
+from replay.runtime import disk, leftovers
 from replay.schedule import nightly, schedulers
 from replay.schedule.checkup import installed_jobs
 from replay.schedule.nightly import NightlyJob
 from replay.selection import Selection
-from replay.sources.discovery import is_url, resolved
-from replay.teams.attribution import NO_USER, Where
+from replay.sources.discovery import MARKER, Listing, is_url, resolved, without_credentials
+from replay.teams.attribution import NO_USER, Where, require_known
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,7 +64,11 @@ def run(args: Namespace) -> int:
     config = Config()
     leftovers.sweep_home(config.home)
     if args.remove:
+        for found in installed_jobs(config, []):
+            if found.job.name == args.name:  # it may be in another REPLAY_HOME
+                found.job.file.unlink()
         removed = " and ".join(schedulers.remove_all(config, args.name))
+        (config.home / f"exported-{args.name}.json").unlink(missing_ok=True)
         for is_printed in (False, True):
             nightly.settings_file(config, args.name, is_printed).unlink(missing_ok=True)
         print(f"Removed the {args.name} job from {removed}" if removed else "No job was installed")
@@ -89,9 +95,17 @@ def run(args: Namespace) -> int:
         f"The job's keys and settings are in {job.file}, which only you can read.",
         "Installed." if args.install else "It is not installed: --install does that.",
     )
-    if not (args.paths or args.user or config.get("REPLAY_USER")):
+    if not (args.user or _has_users(config, job.options.paths)):
         console.tell(NO_USER)
     return 0
+
+
+def _has_users(config: Config, paths: list[str]) -> bool:
+    """Bundles bring their own, and session files under PATHs have none."""
+    if not paths:
+        return bool(config.get("REPLAY_USER"))
+    local = Places([path for path in paths if not is_url(path)])
+    return not any(".jsonl" in file for file in Listing(local, any_name=False, skip="").stamps)
 
 
 def _run_now(config: Config, name: str) -> int:
@@ -107,7 +121,9 @@ def _run_now(config: Config, name: str) -> int:
 
 def _job(config: Config, args: Namespace) -> NightlyJob:
     Selection.parse(config, args.since)
-    Where(config, arguments.where(args)).require_whole_sessions()
+    (where := Where(config, arguments.where(args))).require_whole_sessions()
+    if not args.paths:
+        require_known(where.names, config.labels)
     paths = [resolved(config.expanded(path)) for path in args.paths]
     flags = {name: getattr(args, name) for name in ("since", "agent", "user")}
     if args.output:
@@ -115,7 +131,7 @@ def _job(config: Config, args: Namespace) -> NightlyJob:
         if not (is_url(target) or os.path.isdir(target)):
             raise UsageError(f"{target}: no such folder")
         flags["output"] = (
-            re.sub(r"/*(?=\?|$)", "/", target, count=1)
+            re.sub(r"/*(?=\?|$)", "/", without_credentials(target), count=1)
             if is_url(target)
             else os.path.abspath(target)
         )
@@ -139,8 +155,13 @@ def _install(config: Config, job: NightlyJob, scheduler: schedulers.Scheduler) -
         question = _try_destination(job)
     except ReplayError as error:
         raise type(error)(f"{error}\nNothing was installed, and no keys were saved.") from None
+    if (folder := job.options.output) and not is_url(folder):
+        job = job._replace(folders=[*job.folders, folder])
+    earlier = [found.job.task for found in installed_jobs(config, []) if found.job.name == job.name]
     scheduler.install(job)
     job.save()
+    if earlier and earlier[0] != job.task:
+        console.tell(f"It replaces `{shlex.join(earlier[0])}`. With --name, a job keeps the other.")
     schedulers.remove_all(config, job.name, but=scheduler)
     if question:
         console.tell(f"The job will stop and ask until you have uploaded by hand: {question}.")
@@ -159,7 +180,12 @@ def _try_destination(job: NightlyJob) -> str | None:
     if is_url(options.output):
         from replay.runtime import remote
 
-        remote.require_reachable(options.output)
-    elif not os.access(options.output, os.W_OK):
+        with leftovers.scratch_folder(disk.private_folder(config.home)) as scratch:
+            (marker := scratch / MARKER).touch()
+            remote.put(marker, remote.below(options.output, MARKER))
+    elif os.access(options.output, os.W_OK):
+        with suppress(FileExistsError):  # it may be a colleague's
+            Path(options.output, MARKER).touch(exist_ok=False)
+    else:
         raise ReplayError(f"{options.output} cannot be written to")
     return None

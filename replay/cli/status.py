@@ -9,6 +9,11 @@ from replay.render.text import name, pairs, plural
 Lines = Iterator[tuple[str, str]]
 
 
+class _Bars(console.Console):
+    def note(self, text: str) -> None:
+        """What a dry run has to say is for someone who is about to upload."""
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_destination(parser)
     parser.set_defaults(to=None)  # the nightly job's, unless this shell is set up for the default
@@ -19,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from replay.status import Asked, status
 
-    found = status(Config(), Asked(args.to, args.destination, args.traces), console.Console())
+    found = status(Config(), Asked(args.to, args.destination, args.traces), _Bars())
     if args.format == "json":
         print(console.as_json(found))
     else:

@@ -6,6 +6,7 @@ import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
+from datetime import date
 from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,9 @@ class Outcome(NamedTuple):
     exit_code: int
     spans: int
     problems: Sequence[str]
+
+
+Work = Callable[[Config], Outcome]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,48 +46,41 @@ def job_of(args: Namespace) -> NightlyJob | None:
 
 
 def logged(
-    args: Namespace,
-    job: NightlyJob | None,
-    config: Config,
-    destination: str,
-    work: Callable[[], Outcome],
+    args: Namespace, job: NightlyJob | None, destination: Callable[[Config], str], work: Work
 ) -> int:
     """Cron mails whatever a job prints, so the hourly tries after a failure only go to the log."""
     if not (job and args.if_due):
-        return _logged(job, config, destination, work)
+        return _logged(job, destination, work)
     if not job.is_due():
         return 0
-    if not (
-        (failure := job.failure()) and failure.began.date() == Run.beginning(None, "").began.date()
-    ):
-        return _logged(job, config, destination, work)
+    if not ((failure := job.failure()) and failure.began.date() == date.today()):
+        return _logged(job, destination, work)
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         try:
-            return _logged(job, config, destination, work)
+            return _logged(job, destination, work)
         except ReplayError as error:
             return error.exit_code
 
 
-def _logged(
-    job: NightlyJob | None, config: Config, destination: str, work: Callable[[], Outcome]
-) -> int:
-    run = Run.beginning(job.name if job else None, destination)
-    if job:
-        runs.save(config.home, run)
+def _logged(job: NightlyJob | None, destination: Callable[[Config], str], work: Work) -> int:
+    """A job's faulty config file is logged too."""
+    home, run = job.home if job else Config().home, Run.beginning(job.name if job else None, "")
     try:
-        outcome = work()
+        config = job.config if job else Config()
+        run = run._replace(destination=destination(config))
+        if job:
+            runs.save(home, run)
+        outcome = work(config)
     except BaseException as error:
         code, problem = _ending(error)
-        runs.save(config.home, run._replace(exit_code=code, problems=(problem,)))
+        if job or run.destination:
+            runs.save(home, run._replace(exit_code=code, problems=(problem,)))
         raise
     missing = [f"{folder} is missing or empty" for folder in job.missing_folders()] if job else []
     for problem in missing:
         console.complain(f"{problem}. Is it mounted?")
-    code = outcome.exit_code or int(bool(missing))
-    runs.save(
-        config.home,
-        run._replace(exit_code=code, sent=outcome.spans, problems=(*outcome.problems, *missing)),
-    )
+    code, problems = outcome.exit_code or int(bool(missing)), (*outcome.problems, *missing)
+    runs.save(home, run._replace(exit_code=code, sent=outcome.spans, problems=problems))
     return code
 
 

@@ -33,14 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     job = unattended.job_of(args)
-    config = job.config if job else Config()
     if args.dry_run or args.fields:
-        return _upload(args, config, dry_run=True).exit_code
-    destination = str(backends.configured(args.to, config))
-    return unattended.logged(args, job, config, destination, partial(_upload, args, config, False))
+        return _upload(args, job.config if job else Config(), dry_run=True).exit_code
+    return unattended.logged(
+        args, job, lambda config: str(backends.configured(args.to, config)), partial(_upload, args)
+    )
 
 
-def _upload(args: Namespace, config: Config, dry_run: bool) -> unattended.Outcome:
+def _upload(args: Namespace, config: Config, dry_run: bool = False) -> unattended.Outcome:
     if args.resend and not dry_run:
         console.tell(
             "Sending again. On a backend that counts each copy, as Future AGI and Langfuse do,"

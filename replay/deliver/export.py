@@ -9,7 +9,9 @@ import polars as pl
 
 from replay import __version__
 from replay.deliver.backends.base import project_resource
+from replay.deliver.flat import write_flat
 from replay.deliver.live import live_stays
+from replay.deliver.options import EXPORT_ENDINGS
 from replay.deliver.plan import with_live_extension
 from replay.deliver.select import outgoing
 from replay.formats import bundle
@@ -39,14 +41,14 @@ class Export(NamedTuple):
     is_anonymous: bool
 
 
-def export(job: Job, target: str, as_otlp_json: bool, traces: str | None, settle: float) -> Export:
+def export(job: Job, target: str, form: str, traces: str | None, settle: float) -> Export:
     """A bundle holds the one table, from which an upload makes traces of either shape."""
     with leftovers.scratch_folder(job.store.folder) as scratch:
-        sorter, counts = _Sorter(scratch), Counter[str]()
+        sorter, counts, labels = _Sorter(scratch), Counter[str](), set[str]()
         stays = live_stays(job.config, job.store.working_directories())
         for batch in outgoing(job, job.families(), settle, "Exporting"):
             spans, columns = with_live_extension(batch.spans, stays), [*COLUMNS]
-            if as_otlp_json:
+            if form == "otlp-json":
                 spans = shaped(spans, NOTHING_SENT, traces == "prompt")
                 counts["roots"] += spans.select((~table.is_sendable).sum()).item()
                 columns += table.VIEW_SCHEMA
@@ -55,15 +57,18 @@ def export(job: Job, target: str, as_otlp_json: bool, traces: str | None, settle
                 sorter.add(without_untold_text(some))
             counts.update(held=spans.height - final.height, excluded=sum(batch.excluded.values()))
             counts["anonymous"] += final["user"].null_count()
+            labels.update(final["labels"].drop_nulls().unique())
         today = job.selection.today()
         with (draft := scratch / "export").open("wb") as file:
-            if as_otlp_json:
-                manifest = bundle.new_manifest()
-                file.writelines(_json_lines(job, bundle.describe(sorter.parts(), manifest)))
+            parts = bundle.describe(sorter.parts(), manifest := bundle.new_manifest())
+            if form == "otlp-json":
+                file.writelines(_json_lines(job, parts))
+            elif form == "parquet":
+                write_flat(file, parts, labels, job.selection)
             else:
                 facts = bundle.Export(job.user, today, *job.selection.days(), __version__)
                 manifest = bundle.write_bundle(file, sorter.parts(), facts)
-        name = f"{job.user or 'no-user'}-{today}", ".jsonl" if as_otlp_json else ".zip"
+        name = f"{job.user or 'no-user'}-{today}", EXPORT_ENDINGS[form]
         written = publish(draft, target, *name)
     return Export(
         job.intake,

@@ -6,6 +6,7 @@ SETTLE_MINUTES = 15
 RETRY_SECONDS = 600
 SET_ASIDE_CHOICES = ("resend", "dismiss")
 TRACES_CHOICES = ("session", "prompt")
+EXPORT_ENDINGS = {"bundle": ".zip", "otlp-json": ".jsonl", "parquet": ".parquet"}
 
 
 class UploadOptions(NamedTuple):

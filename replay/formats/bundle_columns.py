@@ -36,8 +36,8 @@ _FORMAT_2: Columns = {
     "stands_for": pl.List(TEXT),
 }
 #: Since replay 0.3.
-_TEAMS = typed(TEXT, "repo branch labels")
-COLUMNS = _FORMAT_1 | _FORMAT_2 | _TEAMS
+_ADDED = typed(TEXT, "repo branch labels") | {"cache_write_1h_tokens": WHOLE}
+COLUMNS = _FORMAT_1 | _FORMAT_2 | _ADDED
 
 
 def misfits(schema: pl.Schema) -> list[str]:

@@ -42,6 +42,10 @@ class Orchestration(Shape):
     cache_read: Count | None = None
 
 
+class CacheLifetimes(Shape):
+    one_hour: Count | None = field(default=None, name="ephemeral1h")
+
+
 class Usage(Shape):
     input: Count | None = None
     output: Count | None = None
@@ -53,6 +57,9 @@ class Usage(Shape):
     orchestration: Orchestration | None = None
     #: Some extensions state the total alone.
     cost: Cost | Amount | None = None
+    #: Of the cache writes, those that last an hour: as Pi states them, and as omp does.
+    cache_write_1h: Count | None = field(default=None, name="cacheWrite1h")
+    cttl: CacheLifetimes | None = None
 
 
 class ProviderUsage(Shape):
@@ -134,6 +141,9 @@ class Message(Shape):
     # The recorder's stand-ins for what it leaves out.
     text_bytes: Count | None = None
     error_kind: str | None = None
+    # Of the user's own shell command. They are only searched.
+    command: str | None = None
+    output: str | None = None
 
 
 class Entry(Shape):
@@ -168,6 +178,8 @@ class Entry(Shape):
     from_extension: bool | None = None
     custom_type: str | None = None
     data: Raw = ABSENT
+    #: omp's name for the session.
+    title: str | None = None
 
 
 class Marker(Shape):

@@ -36,7 +36,7 @@ class Entries(NamedTuple):
 
 _LINE = {"line": ROW}
 _USAGE = {
-    **dict.fromkeys((*TOKENS, "reasoning_tokens", "stated_total"), WHOLE),
+    **dict.fromkeys((*TOKENS, "reasoning_tokens", "cache_write_1h_tokens", "stated_total"), WHOLE),
     **typed(WHOLE, "orchestration_input orchestration_cache_read orchestration_output"),
     **dict.fromkeys(COSTS, REAL),
     "cost_from_provider": FLAG,

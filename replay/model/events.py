@@ -50,7 +50,7 @@ _CALL: Columns = {
     "position": WHOLE,
     "is_reply": FLAG,
     **typed(TEXT, "provider model api stop_reason response_id"),
-    **dict.fromkeys((*TOKENS, "reasoning_tokens"), WHOLE),
+    **dict.fromkeys((*TOKENS, "reasoning_tokens", "cache_write_1h_tokens"), WHOLE),
     **dict.fromkeys(COSTS, REAL),
     # Made of the counts as they were stated, and only here where those have been corrected.
     "fingerprint": pl.UInt64(),

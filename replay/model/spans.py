@@ -29,7 +29,7 @@ SCHEMA = pl.Schema(
     # Chats
     | dict.fromkeys(TOKENS, WHOLE)
     | dict.fromkeys(COSTS, REAL)
-    | typed(WHOLE, "reasoning_tokens ttft_ms http_status")
+    | typed(WHOLE, "reasoning_tokens cache_write_1h_tokens ttft_ms http_status")
     | typed(TEXT, "purpose api response_model response_id thinking_level error_kind")
     # Tools
     | typed(TEXT, "tool call_id parent_call_id")
@@ -62,9 +62,18 @@ IDENTITY_SCHEMA = pl.Schema(
 )
 #: Columns that rebuilding adds, and that never leave the machine. `folders` has every working
 #: directory of the session and its ancestors, with NUL between. An empty one is its own, and not
-#: known. It is null from a bundle.
+#: known. It is null from a bundle. A call and its tools have the same `turn`, which needs no ids.
+#: `exported` puts bundles in order.
 LOCAL_SCHEMA = pl.Schema(
-    {"family": WHOLE, "cwd": TEXT, "folders": TEXT, "local_branch": TEXT, "final": FLAG}
+    {
+        "family": WHOLE,
+        "turn": WHOLE,
+        "exported": WHOLE,
+        "cwd": TEXT,
+        "folders": TEXT,
+        "local_branch": TEXT,
+        "final": FLAG,
+    }
 )
 FULL_SCHEMA = pl.Schema(SCHEMA | IDENTITY_SCHEMA | LOCAL_SCHEMA)
 #: Where a span stands if its session goes out `by_prompt`. `own_trace_id` is where it would stand

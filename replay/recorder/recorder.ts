@@ -295,7 +295,8 @@ function usage(source: Loose | undefined): Loose | undefined {
   if (!source) return undefined;
   const amounts = "input output cacheRead cacheWrite";
   return {
-    ...pick(source, `${amounts} totalTokens reasoning reasoningTokens`),
+    ...pick(source, `${amounts} totalTokens reasoning reasoningTokens cacheWrite1h`),
+    cttl: pick(source.cttl, "ephemeral1h"),
     orchestration: pick(source.orchestration, amounts),
     cost: typeof source.cost === "number" ? { total: source.cost } : pick(source.cost, `${amounts} total totalFromProvider`),
   };

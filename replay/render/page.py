@@ -6,7 +6,8 @@ from datetime import date, timedelta
 import jinja2
 
 from replay import __version__
-from replay.render import charts, reports, text, waterfall
+from replay.render import charts, reports, story, text
+from replay.rollup import folding
 from replay.rollup.fields import Row, periods_of
 from replay.rollup.reporter import Reporter
 from replay.rollup.tree import trees
@@ -27,7 +28,7 @@ def page(reporter: Reporter, by: tuple[str, ...]) -> str:
     job, grouped = reporter.job, reporter.usage
     days, failures = grouped("day", "model"), reporter.health()
     tables = [grouped(*keys) for keys in dict.fromkeys([("model",), ("project",), by])]
-    for key in ("repo", "user", *sorted(reporter.labels)):
+    for key in ("repo", "user", *sorted(reporter.query.labels)):
         owners = grouped(key)
         if any(row[key] for row in owners.rows) and by != (key,):
             tables.insert(0, owners)
@@ -39,7 +40,7 @@ def page(reporter: Reporter, by: tuple[str, ...]) -> str:
         version=__version__,
         days=[row["day"] for row in days.rows],
         total=days.total,
-        notes=reports.usage_notes(days),
+        notes=[*reports.usage_notes(days)],
         charts=_charts(days.rows) if days.rows else [],
         tables=tables,
         health=failures,
@@ -52,7 +53,8 @@ def page(reporter: Reporter, by: tuple[str, ...]) -> str:
         moment=job.selection.moment,
         text=text,
         reports=reports,
-        waterfall=waterfall,
+        story=story,
+        folding=folding,
     )
 
 

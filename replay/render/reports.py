@@ -1,24 +1,68 @@
 """The columns and wording of the reports, for the terminal and the page alike."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
 from replay.render import text
-from replay.render.text import Column, duration, money, percent, plural, short, whole
+from replay.render.text import Column, duration, money, percent, plural, whole
 from replay.rollup.fields import Row
-from replay.rollup.usage import Usage
+from replay.rollup.health import Health
+from replay.rollup.listing import Listing
+from replay.rollup.usage import PREVIOUS, Budget, Usage
+from replay.rollup.waste import CAUSES, Waste
 
-if TYPE_CHECKING:
-    from replay.rollup.health import Health
+_HEADS = {"cache_miss": "Cache misses", "loop": "Loops", "recovery": "Recovery"}
+#: What a row is of, where its key has no value.
+_UNNAMED = {"tool": "(model calls)", "project": "(not shared)", "error_kind": "(unknown)"}
 
 
-def cost_cell(row: Row) -> str:
-    """Unpriced tokens are never shown as free."""
-    estimated, cost = row.get("estimated_tokens", 0), row["cost"] + row.get("estimated_cost", 0)
-    if row["unpriced_tokens"] > estimated and not cost:
+def cost_cell(row: Row, head: str = "", show: Callable[[float], str] = money) -> str:
+    """Unpriced tokens are never shown as free. `head` begins the fields' names, as `loop_` does."""
+    estimated, cost = int(row.get(f"{head}estimated_tokens", 0)), _shown_cost(row, head)
+    is_partial = int(row.get(f"{head}unpriced_tokens", 0)) > estimated
+    if is_partial and not cost:
         return "unpriced"
-    if row.get("unmetered_calls") and not row["total_tokens"]:
+    if not head and row.get("unmetered_calls") and not row["total_tokens"]:
         return "unmetered"
-    return "~" * bool(estimated) + money(cost) + "+" * bool(row["unpriced_tokens"] > estimated)
+    return "~" * bool(estimated) + show(cost) + "+" * is_partial
+
+
+def _shown_cost(row: Row, head: str = "") -> float:
+    return float(row[f"{head}cost"] + row.get(f"{head}estimated_cost", 0))
+
+
+def _cost(title: str, rows: Sequence[Row], head: str = "", spare: int = 0) -> Column:
+    """Its precision is that of the table's other costs."""
+    costs = [cost or 0 for row in rows for name, cost in row.items() if name.endswith("cost")]
+    show = text.money_for(costs)
+    return Column(title, f"{head}cost", show, spare, lambda row: cost_cell(row, head, show))
+
+
+def _tokens(title: str, field: str, rows: Sequence[Row], spare: int = 0) -> Column:
+    return Column(title, field, text.short_for([row[field] for row in rows]), spare)
+
+
+def key_column(key: str, spare: int = 0) -> Column:
+    words = key.replace("_", " ")
+    unnamed = _UNNAMED.get(key, f"(no {words})")
+    return Column(
+        words.capitalize(), key, spare=spare, show_row=lambda row: text.name(row[key] or unnamed)
+    )
+
+
+def _without_zeros(columns: list[Column], rows: Sequence[Row]) -> list[Column]:
+    def says_something(column: Column) -> bool:
+        if column.field.endswith("cost") and column.show_row:
+            is_kept = column.field == "cost" or column.field.startswith(PREVIOUS)
+            return is_kept or any(column.cell(row).strip("$0.") for row in rows)
+        return column.is_name or any(row.get(column.field) for row in rows)
+
+    return [column for column in columns if says_something(column)]
+
+
+def _table(
+    columns: list[Column], rows: list[Row], width: int | None, total: Row | None = None
+) -> str:
+    return text.table(_without_zeros(columns, [*rows, *filter(None, [total])]), rows, total, width)
 
 
 def display_rows(rows: list[Row]) -> list[Row]:
@@ -28,115 +72,147 @@ def display_rows(rows: list[Row]) -> list[Row]:
         | {
             "errors": (errors := row["provider_errors"] + row["tool_errors"]),
             "error_rate": errors / (row["model_calls"] + row["tool_calls"] or 1),
-            "calls": row["model_calls"] + row["side_calls"],
-            "input": row["total_tokens"] - row["output_tokens"],
+            "calls": row["model_calls"] + row.get("side_calls", 0),
+            "input": row.get("total_tokens", 0) - row.get("output_tokens", 0),
         }
         for row in rows
     ]
 
 
+def _with_total(usage: Usage) -> list[Row]:
+    return [*usage.rows, usage.total | dict.fromkeys(usage.by[:1], "Total")]
+
+
+def _comparison(usage: Usage, rows: Sequence[Row], head: str = "") -> list[Column]:
+    def change(row: Row) -> str:
+        now, before = _shown_cost(row, head), _shown_cost(row, PREVIOUS + head)
+        return f"{now / before - 1:+.0%}" if before else "new" * bool(now)
+
+    if not usage.periods:
+        return []
+    return [_cost("Before", rows, PREVIOUS + head), Column("Change", "cost", money, 0, change)]
+
+
 def usage_columns(usage: Usage) -> list[Column]:
-    by = usage.by
-    columns = [Column(key.replace("_", " ").capitalize(), key) for key in by]
-    if "session" not in by:
-        columns += [Column("Sessions", "sessions", whole, 5)]
-    columns += [Column("Calls", "calls", whole, 2)]
-    if "tool" in by or usage.total["tool_calls"] > 0 == usage.total["model_calls"]:
-        columns += [Column("Tool runs", "tool_calls", whole)]
-    if "user" in by:
-        return [
-            *columns,
-            Column("Error rate", "error_rate", percent, 1),
-            Column("Tokens", "total_tokens", short),
-            Column("Cost", "cost", money, 0, cost_cell),
-            Column("Last active", "last_activity", lambda at: at[:16].replace("T", " "), 1),
-        ]
-    return [
-        *columns,
-        Column("Errors", "errors", whole, 1),
-        Column("Input", "input", short, 4),
-        Column("Cached", "cache_read_tokens", short, 6),
-        Column("Output", "output_tokens", short, 4),
-        Column("Tokens", "total_tokens", short),
-        Column("Cost", "cost", money, 0, cost_cell),
+    by, rows = usage.by, display_rows(_with_total(usage))
+    each = text.money_for([row["cost_per_prompt"] or 0 for row in rows])
+    by_user = "user" in by
+    shows_tools = "tool" in by or not usage.total["model_calls"]
+    columns = [
+        *map(key_column, by),
+        *[Column("Sessions", "sessions", whole, 6)] * ("session" not in by),
+        Column("Calls", "calls", whole, 2),
+        *[Column("Tool runs", "tool_calls", whole)] * shows_tools,
+        Column("Error rate", "error_rate", percent, 1)
+        if by_user
+        else Column("Errors", "errors", whole, 1),
+        _tokens("Input", "input", rows, 5),
+        _tokens("Cache read", "cache_read_tokens", rows, 7),
+        _tokens("Cache write", "cache_write_tokens", rows, 8),
+        _tokens("Output", "output_tokens", rows, 4),
+        _tokens("Tokens", "total_tokens", rows),
+        _cost("Cost", rows),
+        *_comparison(usage, rows),
+        Column("Per prompt", "cost_per_prompt", lambda cost: each(cost) if cost else "", 3),
+        *[Column("Last active", "last_activity", _minute, 1)] * by_user,
     ]
+    return _without_zeros(columns, rows)
 
 
-def usage_notes(usage: Usage) -> list[str]:
-    total, notes = usage.total, [f"Time zone: {text.name(usage.timezone)}."]
+def _minute(time: str | None) -> str:
+    return (time or "")[:16].replace("T", " ")
+
+
+def usage_notes(usage: Usage) -> Iterator[str]:
+    total = usage.total
+    if usage.rows_left_out:
+        yield f"The total includes {plural(usage.rows_left_out, 'more row')}."
+    if periods := usage.periods:
+        yield "{} to {}, against {} to {}.".format(*periods["period"], *periods["previous"])
+    yield f"Time zone: {text.name(usage.timezone)}."
     if estimated := total.get("estimated_tokens", 0):
         estimate = money(total["estimated_cost"])
-        notes += [
-            f"~ includes {estimate}, an estimate for {estimated:,} tokens with no recorded cost."
-        ]
+        yield f"~ includes {estimate}, an estimate for {estimated:,} tokens with no recorded cost."
+    if repriced := total.get("repriced_tokens"):
+        recorded = money(total["recorded_cost"])
+        yield f"{repriced:,} tokens are repriced. The agents recorded {recorded} in all."
     if unpriced := total["unpriced_tokens"] - estimated:
-        notes += [f"Costs leave out {unpriced:,} unpriced tokens. --prices FILE estimates them."]
-    if unmetered := total["unmetered_calls"]:
-        notes += [f"Unmetered: {plural(unmetered, 'compaction')}, billed with no usage record."]
-    return notes
+        yield f"Costs leave out {unpriced:,} unpriced tokens. --prices FILE estimates them."
+    if unmetered := total.get("unmetered_calls"):
+        yield f"Unmetered: {plural(unmetered, 'compaction')}, billed with no usage record."
 
 
 def usage_table(usage: Usage, width: int | None) -> str:
-    *rows, total = display_rows([*usage.rows, usage.total | dict.fromkeys(usage.by[:1], "Total")])
-    body = text.table(usage_columns(usage), rows, total, width)
-    return "\n".join([body, "", *usage_notes(usage)])
+    *rows, total = display_rows(_with_total(usage))
+    return "\n".join(
+        [text.table(usage_columns(usage), rows, total, width), "", *usage_notes(usage)]
+    )
+
+
+def budget_line(budget: Budget) -> str:
+    more = "+" * bool(budget.unpriced_tokens)
+    spent = (
+        f"{money(budget.spent)}{more} of {money(budget.limit)}" + ", all spent" * budget.is_spent
+    )
+    return f"Budget for {budget.month}: {spent}. Forecast: {money(budget.forecast)}{more}."
 
 
 def _seconds(value: float) -> str:
     return duration(value * 1000)
 
 
-_LOST = [
-    Column("Time lost", "lost_seconds", _seconds, 2),
-    Column("Cost lost", "lost_cost", money, 3),
-]
-_LATENCY = [Column("p50", "latency_p50_ms", duration), Column("p95", "latency_p95_ms", duration)]
-#: Each section's field in `Health`, its title and its columns.
-HEALTH_SECTIONS = {
-    "models": (
-        "Models",
-        [
-            Column("Model", "model"),
-            Column("Calls", "model_calls", whole),
-            Column("Failed", "provider_errors", whole),
-            Column("Rate", "provider_error_rate", percent),
-            Column("Aborts", "aborts", whole, 3),
-            *_LATENCY,
-            Column("TTFT", "ttft_p50_ms", duration, 2),
-            Column("Cache", "cache_hit_rate", percent, 1),
-        ],
-    ),
-    "error_kinds": (
-        "Provider errors",
-        [
-            Column("Kind", "error_kind"),
-            Column("Errors", "provider_errors", whole),
-            Column("Recovered", "recovered", whole),
-            *_LOST,
-        ],
-    ),
-    "tools": (
-        "Tools",
-        [
-            Column("Tool", "tool"),
-            Column("Runs", "tool_calls", whole),
-            Column("Failed", "tool_errors", whole),
-            Column("Rate", "tool_error_rate", percent),
-            *_LATENCY,
-            _LOST[0],
-        ],
-    ),
-    "sessions": (
-        "Worst sessions",
-        [
-            Column("Session", "session"),
-            Column("Failed prompts", "failed_prompts", whole),
-            Column("Provider", "provider_errors", whole),
-            Column("Tool", "tool_errors", whole),
-            *_LOST,
-        ],
-    ),
-}
+def health_sections(health: Health) -> Iterator[tuple[str, list[Column], list[Row]]]:
+    """Each with its title."""
+    time_lost = Column("Time lost", "lost_seconds", _seconds, 3)
+    latency = [Column(f"p{rank}", f"latency_p{rank}_ms", duration) for rank in (50, 95)]
+    failed, rate = (
+        Column("Failed", "provider_errors", whole),
+        Column("Rate", "provider_error_rate", percent),
+    )
+    sections = {
+        "Models": (
+            health.models,
+            [
+                *(key_column("model"), Column("Calls", "model_calls", whole), failed, rate),
+                *(Column("Aborts", "aborts", whole, 3), *latency),
+                Column("TTFT", "ttft_p50_ms", duration, 2),
+                Column("Cache", "cache_hit_rate", percent, 1),
+            ],
+        ),
+        "Provider errors": (
+            health.error_kinds,
+            [
+                *(key_column("error_kind"), failed, Column("Recovered", "recovered", whole)),
+                *(time_lost, _cost("Cost lost", health.error_kinds, "lost_", 2)),
+            ],
+        ),
+        "Tools": (
+            health.tools,
+            [
+                *(key_column("tool"), Column("Runs", "tool_calls", whole)),
+                *(
+                    Column("Failed", "tool_errors", whole),
+                    Column("Rate", "tool_error_rate", percent),
+                ),
+                *(*latency, time_lost),
+            ],
+        ),
+        "Worst sessions": (
+            health.sessions,
+            [
+                *(key_column("session"), Column("Failed prompts", "failed_prompts", whole, 1)),
+                *(
+                    Column("Provider", "provider_errors", whole),
+                    Column("Tool", "tool_errors", whole),
+                ),
+                *(time_lost, _cost("Cost lost", health.sessions, "lost_", 2)),
+                _cost("Recovery", health.sessions, "recovery_"),
+            ],
+        ),
+    }
+    for title, (rows, columns) in sections.items():
+        if rows:
+            yield title, _without_zeros(columns, rows), rows
 
 
 def health_summary(total: Row) -> list[tuple[str, str]]:
@@ -144,20 +220,144 @@ def health_summary(total: Row) -> list[tuple[str, str]]:
         return f"{total[part]:,} of {total[of]:,} ({percent(total[rate])})"
 
     provider = failed("provider_errors", "model_calls", "provider_error_rate")
+    recovery = f"{cost_cell(total, 'recovery_')} of it to recover"
     return [
+        (
+            "Lost to errors",
+            f"{_seconds(total['lost_seconds'])} and {cost_cell(total, 'error_')}; {recovery}",
+        ),
         ("Failed prompts", f"{total['failed_prompts']:,} of {total['prompts']:,}"),
         ("Provider errors", f"{provider}, {total['recovered']:,} recovered by a retry"),
         ("Tool errors", failed("tool_errors", "tool_calls", "tool_error_rate")),
-        ("Lost to errors", f"{_seconds(total['lost_seconds'])} and {money(total['lost_cost'])}"),
-        ("Aborted calls", f"{total['aborts']:,}, costing {money(total['aborted_cost'])}"),
+        ("Aborted calls", f"{total['aborts']:,}, costing {cost_cell(total, 'aborted_')}"),
         ("Cache hit rate", percent(total["cache_hit_rate"])),
     ]
 
 
-def health_tables(health: "Health", width: int | None) -> str:
+def health_tables(health: Health, width: int | None) -> str:
+    usage = health.usage
     sections = [
         f"{title}\n{text.table(columns, rows, None, width)}"
-        for field, (title, columns) in HEALTH_SECTIONS.items()
-        if (rows := getattr(health, field))
+        for title, columns, rows in health_sections(health)
     ]
-    return "\n\n".join([text.pairs(health_summary(health.total)), *sections])
+    if usage.by:
+        rows = _with_total(usage)
+        columns = [
+            *map(key_column, usage.by),
+            Column("Calls", "model_calls", whole, 2),
+            *(
+                Column("Failed", "provider_errors", whole),
+                Column("Rate", "provider_error_rate", percent, 1),
+            ),
+            *(
+                Column("Tool errors", "tool_errors", whole),
+                Column("Rate", "tool_error_rate", percent, 1),
+            ),
+            *(Column("Time lost", "lost_seconds", _seconds, 3), _cost("Cost lost", rows, "error_")),
+            *_comparison(usage, rows, "error_"),
+        ]
+        sections = [
+            _table(columns, rows[:-1], width, rows[-1]),
+            *sections[-1:] * bool(health.sessions),
+        ]
+    summary = health_summary(health.total)
+    if usage.periods:
+        summary[1:1] = [("Period before", cost_cell(health.total, f"{PREVIOUS}error_"))]
+    return "\n\n".join([text.pairs(summary), *sections, "\n".join(usage_notes(usage))])
+
+
+def waste_tables(waste: Waste, opener: Callable[[Row], str], width: int | None) -> str:
+    """`opener` gives the command that shows a session or a prompt."""
+    usage, total = waste.usage, waste.usage.total
+    sections = [_waste_summary(total, width)]
+    if usage.by:
+        rows = _with_total(usage)
+        columns = [
+            *(*map(key_column, usage.by), _cost("Spend", rows, spare=1)),
+            *(_cost(title, rows, f"{head}_", 2) for head, title in _HEADS.items()),
+            *(_cost("Waste", rows, "waste_"), Column("Share", "waste_share", percent)),
+            *_comparison(usage, rows, "waste_"),
+        ]
+        sections.append(_table(columns, rows[:-1], width, rows[-1]))
+    for title, worst in (("Worst sessions", waste.sessions), ("Worst prompts", waste.prompts)):
+        if rows := [row | {"open": opener(row), "mostly": _mostly(row)} for row in worst]:
+            columns = [
+                _cost("Waste", rows, "waste_"),
+                Column("Mostly", "mostly", spare=1),
+                *[key_column("repo", 2)] * any(row["repo"] for row in rows),
+                Column("Open it with", "open", is_whole=True),
+            ]
+            sections.append(f"{title}\n{_table(columns, rows, width)}")
+    return "\n\n".join([*sections, "\n".join(usage_notes(usage))])
+
+
+def _mostly(row: Row) -> str:
+    return _HEADS[max(_HEADS, key=lambda head: (row[f"{head}_cost"], row[f"{head}_calls"]))].lower()
+
+
+def _waste_summary(total: Row, width: int | None) -> str:
+    spend = _shown_cost(total)
+
+    def finding(title: str, head: str) -> Row:
+        own = {
+            name.removeprefix(head): value for name, value in total.items() if name.startswith(head)
+        }
+        before = (
+            {PREVIOUS + "cost": total[field]} if (field := f"{PREVIOUS}{head}cost") in total else {}
+        )
+        share = own["cost"] / spend if own["cost"] else None
+        is_unpriced = own["calls"] and not own["cost"] and total["waste_unpriced_tokens"]
+        return {
+            "finding": title,
+            "share": share,
+            "unpriced_tokens": int(is_unpriced),
+            **own,
+            **before,
+        }
+
+    rows = [finding(_HEADS["cache_miss"], "cache_miss_")]
+    causes = (finding(f"  {cause.replace('_', ' ')}", f"cache_miss_{cause}_") for cause in CAUSES)
+    rows += [row for row in causes if row["calls"]]
+    rows += [finding("Loops", "loop_"), finding("Recovery from errors", "recovery_")]
+    rows.append(finding("Waste, each call once", "waste_"))
+    columns = [Column("Finding", "finding"), Column("Calls", "calls", whole), _cost("Cost", rows)]
+    columns += [Column("Of spend", "share", percent)]
+    columns += [_cost("Before", rows, PREVIOUS)] if f"{PREVIOUS}cost" in total else []
+    spent = f"Of {cost_cell(total)} spent on {plural(total['model_calls'], 'model call')}."
+    return f"{text.table(columns, rows[:-1], rows[-1], width)}\n{spent}"
+
+
+def session_table(listing: Listing, width: int | None) -> str:
+    """A row's matching line stands below it."""
+    rows, is_narrow = display_rows(listing.rows), (width or 100) < 100
+    columns = [
+        Column("Last active", "last_activity", lambda time: _minute(time)[5 * is_narrow :]),
+        Column("Id", "id", is_whole=True),
+        *[key_column("user", 2)] * (len({row["user"] for row in rows}) > 1),
+        *[key_column("repo", 1)] * any(row["repo"] for row in rows),
+        *(
+            Column("Prompts", "prompts", whole, 3),
+            _cost("Cost", rows),
+            Column("Errors", "errors", whole, 2),
+        ),
+    ]
+    has_titles = any(row["title"] for row in rows)
+    narrower = width and width - min(width // 4, 40) * has_titles
+    head, rule, *body = _table(columns, rows, narrower).split("\n")
+    room = (width or 10**4) - len(rule) - 2
+    titles = [text.cut(text.one_line(row["title"] or ""), room) for row in rows]
+    if has_titles:
+        head = f"{text.fitted(head, len(rule))}  Title"
+        body = [
+            f"{text.fitted(line, len(rule))}  {title}".rstrip()
+            for line, title in zip(body, titles, strict=True)
+        ]
+        rule += "  " + "─" * max(5, *map(text.width_of, titles))
+    lines = [head, rule]
+    for line, row in zip(body, rows, strict=True):
+        match = row.get("match")
+        lines += [
+            line,
+            *([text.cut(f"    {text.one_line(match)}", width or 10**4)] if match else []),
+        ]
+    return "\n".join(lines)

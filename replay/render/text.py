@@ -1,5 +1,6 @@
 """Numbers and names for people to read, and aligned columns."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from replay.rollup.fields import Row
 
 GAP = "  "
 NARROWEST_NAME = 13
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def printable(text: str) -> str:
@@ -14,6 +16,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def one_line(text: str) -> str:
+    """Of free text, without the colours that a command printed."""
+    return printable(" ".join(_COLOUR.sub("", text).split()))
 
 
 def name(value: str | None) -> str:
@@ -39,6 +46,30 @@ def money(value: float) -> str:
     if 0 < value < 0.00005:
         return "<$0.0001"
     return f"${value:.4f}" if 0 < value < 1 else f"${value:,.2f}"
+
+
+def money_for(values: Sequence[float], fine_below: float = 1) -> Callable[[float], str]:
+    """One precision for a whole column."""
+    digits = 4 if 0 < max(values, default=0) < fine_below else 2
+    least = 10**-digits
+    return lambda value: (
+        f"<${least:.{digits}f}" if 0 < value < least / 2 else f"${value:,.{digits}f}"
+    )
+
+
+def short_for(values: Sequence[int]) -> Callable[[int], str]:
+    """One unit for a whole column."""
+    most = max(values, default=0)
+    size, unit = (1e6, "M") if most >= 1e7 else (1e3, "k")
+    if most < 1e5:
+        return whole
+
+    def show(value: int) -> str:
+        if value < size / 20:
+            return f"<0.1{unit}" if value else "0"
+        return f"{value / size:,.1f}{unit}"
+
+    return show
 
 
 def percent(value: float | None) -> str:
@@ -68,6 +99,8 @@ class Column(NamedTuple):
     spare: int = 0
     #: For a cell that takes more than its own field to tell.
     show_row: Callable[[Row], str] | None = None
+    #: It is for copying, and is never cut.
+    is_whole: bool = False
 
     @property
     def is_name(self) -> bool:
@@ -85,6 +118,25 @@ def width_of(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def cut(text: str, width: int) -> str:
+    """At its end."""
+    if width_of(text) <= width:
+        return text
+    kept = text[: max(width - 1, 0)]
+    while kept and width_of(kept) >= width:
+        kept = kept[:-1]
+    return f"{kept.rstrip()}…"
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    import textwrap
+
+    from rich.cells import chop_cells
+
+    rows = textwrap.wrap(text, width)
+    return rows if text.isascii() else [piece for row in rows for piece in chop_cells(row, width)]
 
 
 def fitted(text: str, width: int, left: bool = True) -> str:
@@ -107,7 +159,9 @@ def table(columns: Sequence[Column], rows: list[Row], total: Row | None, width: 
         return sum(widths.values()) + len(GAP) * (len(widths) - 1) - (width or 10**9)
 
     def narrow_names(to: int) -> None:
-        while excess() > 0 and (wide := [c for c in widths if c.is_name and widths[c] > to]):
+        while excess() > 0 and (
+            wide := [c for c in widths if c.is_name and not c.is_whole and widths[c] > to]
+        ):
             widths[max(wide, key=widths.__getitem__)] -= 1
 
     narrow_names(36 if sum(column.is_name for column in columns) == 1 else 19)

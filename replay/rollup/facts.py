@@ -4,68 +4,81 @@ from typing import Any
 
 import polars as pl
 
-from replay.keys import COUNTS
 from replay.model import spans as table
+from replay.model.columns import looked_up
 from replay.model.tokens import TOKENS
-from replay.rollup.fields import DIMENSIONS, MEASURES, QUARTER_MS
+from replay.rollup import fields, findings
+from replay.rollup.findings import is_model_call
 
-_kind, _failed = pl.col("kind"), pl.col("failed")
-is_model_call = table.is_chat & pl.col("purpose").is_null()
-_OF_SESSION = ("family", "session", "cwd", "agent", "user", "repo", "labels")
-COUNTED = {
+col = pl.col
+_kind, _failed = col("kind"), col("failed")
+_COUNTED = {
     "prompts": _kind == "prompt",
     "model_calls": is_model_call,
-    "side_calls": table.is_chat & pl.col("purpose").is_not_null(),
+    "side_calls": table.is_chat & col("purpose").is_not_null(),
     "tool_calls": _kind == "tool",
     "tool_errors": (_kind == "tool") & _failed,
     "provider_errors": is_model_call & _failed,
-    "aborts": is_model_call & pl.col("aborted"),
+    "aborts": is_model_call & col("aborted"),
     "failed_prompts": (_kind == "prompt") & _failed,
     "unmetered_calls": _kind == "unmetered",
 }
+_OF_SESSION = ("family", "session_id", "cwd", "agent", "user", "repo", "labels", "linked_trace_id")
+_READ = (
+    *("trace_id", "subagent", "kind", "start", "end", "model", "provider", "response_model"),
+    *("purpose", "failed", "aborted", "cost", "cost_cache_read", "branch", "local_branch"),
+    *(*TOKENS, "cache_write_1h_tokens", "unmetered_times"),
+)
+#: A side call's own purpose, or else whose conversation it is.
+purpose = pl.coalesce(
+    "purpose", pl.when("subagent").then(pl.lit("subagent")).otherwise(pl.lit("main"))
+)
 
 
-def with_dimensions(spans: pl.LazyFrame) -> pl.LazyFrame:
-    """Adds the report's keys, but for those that a job works out."""
-    role = pl.when("subagent").then(pl.lit("subagent")).otherwise(pl.lit("main"))
-    return spans.with_columns(
-        **COUNTED,
-        session="session_id",
-        quarter=pl.col("start") // QUARTER_MS,
-        branch=table.known_branch,
-        purpose=pl.coalesce("purpose", role),
-        picodollars=table.picodollars,
+def facts(in_detail: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
+    """Rows of `fields.columns`."""
+    details = (*findings.COLUMNS, "error_kind", "incomplete", "ttft_ms") if in_detail else ()
+    wanted = spans.select(*dict.fromkeys((*_OF_SESSION, *_READ, *details))).filter(_kind != "turn")
+    rows = wanted.collect(engine="in-memory")
+    sessions = rows.group_by("trace_id").agg(pl.first(*_OF_SESSION[:-1]), pl.max(_OF_SESSION[-1]))
+    sessions = sessions.rename({"session_id": "session", "linked_trace_id": "parent"})
+    measured = _with_measures(rows.drop(_OF_SESSION), in_detail)
+    dimensions = fields.DIMENSIONS + fields.DETAIL_DIMENSIONS * in_detail
+    sums = measured.group_by(dimensions).agg(
+        pl.sum(*fields.SUMS, *fields.DETAIL_SUMS * in_detail),
+        *(col(name).str.join(",").replace("", None) for name in fields.DETAIL_LISTS * in_detail),
+        last_activity=pl.max("end"),
     )
+    summed = looked_up(sums.collect(engine="in-memory"), sessions, "trace_id")
+    return summed.select(fields.columns(in_detail)).rows()
 
 
-def facts(by_tool: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
-    """Rows of `DIMENSIONS` and `MEASURES`. Tools multiply the rows, so they come on request."""
-    wanted = spans.select(
-        *("family", "trace_id", "session_id", "cwd", "agent", "user", "subagent", "kind"),
-        *("start", "end", "model", "provider", "purpose", "tool", "failed", "aborted"),
-        *("cost", "unmetered_times", "repo", "labels", "branch", "local_branch", *TOKENS),
-    )
-    rows = wanted.filter(_kind != "turn").collect(engine="in-memory").lazy()
+def _with_measures(spans: pl.DataFrame, in_detail: bool) -> pl.LazyFrame:
+    rows = (findings.with_findings(spans) if in_detail else spans).lazy()
     unmetered = (
-        rows.filter(pl.col("unmetered_times").is_not_null())
+        rows.filter(col("unmetered_times").is_not_null())
         .explode("unmetered_times")
         .with_columns(start="unmetered_times", end="unmetered_times")
         .with_columns(kind=pl.lit("unmetered"), purpose=pl.lit("compaction"))
     )
-    counted = (part.drop("unmetered_times") for part in (rows.filter(~table.is_root), unmetered))
-    return (
-        with_dimensions(pl.concat(counted))
-        .with_columns(
-            tool="tool" if by_tool else pl.lit(None, pl.String),
-            priced=(table.total_tokens == 0) | (pl.col("cost") > 0).fill_null(False),
-        )
-        .group_by(name for name in DIMENSIONS if name not in _OF_SESSION)
-        .agg(
-            pl.first(*_OF_SESSION),
-            pl.sum(*COUNTS, *TOKENS, "picodollars"),
-            last_activity=pl.max("end"),
-        )
-        .select(*DIMENSIONS, *MEASURES)
-        .collect(engine="in-memory")
-        .rows()
+    parts = (part.drop("unmetered_times") for part in (rows.filter(~table.is_root), unmetered))
+    rows = pl.concat(parts).with_columns(
+        **_COUNTED,
+        quarter=col("start") // fields.QUARTER_MS,
+        branch=table.known_branch,
+        purpose=purpose,
+        priced=(table.total_tokens == 0) | (col("cost") > 0).fill_null(False),
+        picodollars=table.picodollars,
+        read_picodollars=(col("cost_cache_read") * 1e12).round(),
+        cache_write_1h_tokens=col("cache_write_1h_tokens").clip(0, "cache_write_tokens"),
     )
+    if not in_detail:
+        return rows
+    took, replied = col("end") - col("start"), col("model_calls") & ~_failed & ~col("aborted")
+    return rows.with_columns(
+        failed=col("provider_errors"),
+        aborted=col("aborts"),
+        lost_ms=took * (col("provider_errors") | col("tool_errors")),
+        latencies=pl.when(replied | (col("tool_calls") & ~col("incomplete"))).then(took),
+        ttfts=pl.when(replied).then("ttft_ms"),
+    ).with_columns(col(fields.DETAIL_LISTS).cast(pl.String))

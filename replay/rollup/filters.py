@@ -23,12 +23,10 @@ def session_keys(job: Job) -> dict[str, Keys]:
     return {row[0]: job.attribution.keys(SessionFacts._make(row)) for row in rows}
 
 
-def stated_users(job: Job) -> list[str]:
-    """Those that bundles name."""
+def stated_users(job: Job) -> set[str | None]:
+    """Those that bundles name, and None if a session has none."""
     with cached_facts(job) as db:
-        return [
-            user for (user,) in db.execute("SELECT DISTINCT user FROM facts WHERE user NOT NULL")
-        ]
+        return {user for (user,) in db.execute("SELECT DISTINCT user FROM facts")}
 
 
 def resolve_filters(job: Job, sessions: Mapping[str, Keys]) -> Filters:
@@ -39,7 +37,7 @@ def resolve_filters(job: Job, sessions: Mapping[str, Keys]) -> Filters:
     if where.session_keys:
         exact["trace_id"] = [trace for trace, keys in sessions.items() if where.keeps_session(keys)]
     for key in where.names.keys() & CALL_KEYS:
-        with cached_facts(job, by_tool=key == "tool") as db:
+        with cached_facts(job, in_detail=key == "tool") as db:
             values = db.execute(f"SELECT DISTINCT IFNULL({key}, '') FROM facts").fetchall()
         exact[key] = [value for (value,) in values if where.keeps(key, value)]
     if periods := where.names.keys() & PERIODS:

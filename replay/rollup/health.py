@@ -1,159 +1,119 @@
 """The error report: what fails, how often, what that costs, and how slow things are."""
 
-from functools import partial
-from typing import NamedTuple
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import polars as pl
-
-from replay.job import Job
-from replay.keys import COUNTS
-from replay.model import spans as table
-from replay.rollup.facts import with_dimensions
 from replay.rollup.fields import Row
-from replay.rollup.filters import Filters
+from replay.rollup.query import ALL_TOKENS, Query, count, dollars
+from replay.rollup.usage import Layout, Usage, cost_fields, grouped
+from replay.rollup.waste import whole_calls
+
+if TYPE_CHECKING:
+    import polars as pl
 
 WORST_SESSIONS = 10
-col = pl.col
-
-_KEYS = ("session", "trace_id", "project", "model", "tool", "error_kind")
-_duration = col("end") - col("start")
-_is_error = col("provider_errors") | col("tool_errors")
-_SUMMED = {
-    **{name: col(name) for name in COUNTS},
-    "recovered": col("provider_errors") & col("succeeds_later"),
-    "lost_ms": _duration * _is_error,
-    "lost_picodollars": col("picodollars") * col("provider_errors"),
-    "aborted_picodollars": col("picodollars") * col("aborts"),
-    "input_tokens": table.input_tokens,
-    "cache_read_tokens": col("cache_read_tokens"),
-}
+_CALLS = "model_calls", "provider_errors", "provider_error_rate", "recovered", "aborts"
+_RUNS = "tool_calls", "tool_errors", "tool_error_rate"
+_LOST = "lost_seconds", "lost_cost", "lost_unpriced_tokens"
+_RECOVERY = "recovery_calls", "recovery_cost", "recovery_unpriced_tokens"
 
 
 class Health(NamedTuple):
-    total: Row
+    #: With rows only if keys were asked for.
+    usage: Usage
     models: list[Row]
     tools: list[Row]
     error_kinds: list[Row]
     #: Those with the most failures.
     sessions: list[Row]
-    timezone: str
+
+    @property
+    def total(self) -> Row:
+        return self.usage.total
 
     @property
     def rows(self) -> list[Row]:
-        """All sections in one table."""
+        """By the keys that were asked for, or else all sections in one table."""
         sections = {"total": [self.total], "model": self.models, "tool": self.tools}
         sections |= {"error_kind": self.error_kinds, "session": self.sessions}
-        return [{"section": name, **row} for name, rows in sections.items() for row in rows]
+        flat = [{"section": name, **row} for name, rows in sections.items() for row in rows]
+        return self.usage.rows if self.usage.by else flat
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(field for row in self.rows for field in row))
+        named = (field for row in self.rows for field in row)
+        return self.usage.columns if self.usage.by else [*dict.fromkeys(named)]
 
-    def frame(self) -> pl.DataFrame:
+    def frame(self) -> "pl.DataFrame":
+        import polars as pl
+
+        if self.usage.by:
+            return self.usage.frame()
         return pl.DataFrame(self.rows, infer_schema_length=None)
 
 
-def health(job: Job, where: Filters) -> Health:
-    work = partial(_measure, job.selection.start, job.selection.end, dict(where))
-    sums, times = work(pl.LazyFrame(schema=table.FULL_SCHEMA))
-    for _, (more_sums, more_times) in job.over_spans(work, with_ids=False):
-        sums = sums.vstack(more_sums)
-        times = times.vstack(more_times).group_by(pl.exclude("count")).agg(pl.sum("count"))
-
-    def summed(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
-        totals = (
-            rows.group_by(keys).agg(pl.sum(*_SUMMED)) if keys else rows.select(pl.sum(*_SUMMED))
-        )
-        return totals.with_columns(**_derived()).sort(
-            "errors", *keys, descending=[True] + [False] * len(keys)
-        )
-
-    def with_times(rows: pl.DataFrame, key: str, **measures: str) -> pl.DataFrame:
-        for prefix, measure in measures.items():
-            found = _percentiles(times.filter(measure=measure).rename({"name": key}), key, prefix)
-            rows = rows.join(found, on=key, how="left", maintain_order="left")
-        return rows
-
-    lost = "lost_seconds", "lost_cost"
-    calls = "model_calls", "provider_errors", "provider_error_rate", "recovered", "aborts"
-    runs = "tool_calls", "tool_errors", "tool_error_rate"
-    models = summed(sums, "model").filter(col("model_calls") > 0)
-    models = models.select("model", *calls, *lost, "cache_hit_rate")
-    tools = summed(sums.filter(col("tool_calls") > 0), "tool").select("tool", *runs, lost[0])
-    kinds = summed(sums.filter(col("provider_errors") > 0), "error_kind")
-    sessions = summed(sums, "session", "trace_id", "project").filter(col("errors") > 0)
-    sessions = sessions.sort("failed_prompts", descending=True, maintain_order=True)
-    failures = "failed_prompts", "provider_errors", "tool_errors"
-    total = summed(sums).select(
-        "prompts", "failed_prompts", *calls, *runs, *lost, "aborted_cost", "cache_hit_rate"
-    )
-    return Health(
-        total.row(0, named=True),
-        with_times(models, "model", latency="model", ttft="ttft").to_dicts(),
-        with_times(tools, "tool", latency="tool").to_dicts(),
-        kinds.select("error_kind", "provider_errors", "recovered", *lost).to_dicts(),
-        sessions.select(*_KEYS[:3], *failures, *lost).head(WORST_SESSIONS).to_dicts(),
-        job.selection.zone_name,
-    )
-
-
-def _derived() -> dict[str, pl.Expr]:
-    def share(part: str, whole: str) -> pl.Expr:
-        return (col(part) / col(whole)).fill_nan(None)
-
+def error_fields(query: Query) -> dict[str, str]:
+    counted = "prompts", "failed_prompts", "model_calls", "provider_errors", "recovered", "aborts"
+    inputs = f"{ALL_TOKENS} - output_tokens"
     return {
-        "errors": col("provider_errors") + col("tool_errors"),
-        "provider_error_rate": share("provider_errors", "model_calls"),
-        "tool_error_rate": share("tool_errors", "tool_calls"),
-        "cache_hit_rate": share("cache_read_tokens", "input_tokens"),
-        "lost_seconds": col("lost_ms") / 1000,
-        "lost_cost": col("lost_picodollars") / 1e12,
-        "aborted_cost": col("aborted_picodollars") / 1e12,
+        **{name: count(name) for name in (*counted, "tool_calls", "tool_errors")},
+        "provider_error_rate": "TOTAL(provider_errors) / SUM(model_calls)",
+        "tool_error_rate": "TOTAL(tool_errors) / SUM(tool_calls)",
+        "lost_seconds": "TOTAL(lost_ms) / 1000",
+        "lost_cost": dollars(query.spend, "failed"),
+        "lost_unpriced_tokens": count(ALL_TOKENS, f"failed AND {query.is_unpriced}"),
+        **whole_calls(query, "recovery", "recovers"),
+        # A retry that fails too stands under both.
+        "error_cost": dollars(query.spend, "failed OR recovers"),
+        "error_unpriced_tokens": count(ALL_TOKENS, f"(failed OR recovers) AND {query.is_unpriced}"),
+        "aborted_cost": dollars(query.spend, "aborted"),
+        "aborted_unpriced_tokens": count(ALL_TOKENS, f"aborted AND {query.is_unpriced}"),
+        "cache_hit_rate": f"TOTAL(cache_read_tokens) / SUM({inputs})",
+        **cost_fields(query),
     }
 
 
-def _measure(
-    start: int, end: int, where: Filters, spans: pl.LazyFrame
-) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Sums, and how often each duration occurs. Both add up across batches."""
-    succeeded = col("model_calls") & ~col("failed") & ~col("aborted")
-    last_success = pl.when(succeeded).then("start").max().over("trace_id", "prompt_index")
-    rows = (
-        with_dimensions(spans.filter(~col("kind").is_in(["session", "turn"])))
-        .with_columns(succeeds_later=(last_success > col("start")).fill_null(False))
-        .with_columns(project=pl.coalesce(col("cwd").replace("", None), "repo"))
-        .filter(col("start").is_between(start, end, "left"))
-        .filter(
-            True,
-            *(
-                col(key).is_in(list(values)).fill_null("" in values)
-                for key, values in where.items()
-            ),
-        )
+def health(query: Query, layout: Layout) -> Health:
+    fields = error_fields(query)
+
+    def section(keys: Sequence[str], only: str, names: Sequence[str], **lists: str) -> list[Row]:
+        wanted = {name: fields[name] for name in names}
+        wanted |= {name: f"GROUP_CONCAT({column})" for name, column in lists.items()}
+        rows = query.rows(wanted, keys, in_detail=True, only=only)
+        for row in rows:
+            for name in lists:
+                row |= _percentiles(name, row.pop(name))
+        return sorted(rows, key=lambda row: [-row.get("failed_prompts", 0), -_errors(row)])
+
+    usage = grouped(query, fields, layout, in_detail=True, lead="errors")
+    failures = "failed_prompts", "provider_errors", "tool_errors"
+    models = section(
+        ["model"],
+        "tool IS NULL",
+        (*_CALLS, *_LOST, "cache_hit_rate"),
+        latency="latencies",
+        ttft="ttfts",
     )
-    ran = col("tool_calls") & ~col("incomplete")
-    measured = rows.select(
-        *_KEYS,
-        **_SUMMED,
-        model_ms=pl.when(succeeded).then(_duration),
-        ttft_ms=pl.when(succeeded).then("ttft_ms"),
-        tool_ms=pl.when(ran).then(_duration),
-    ).collect()
-    times = pl.concat(
-        measured.select(measure=pl.lit(measure), name=key, ms=f"{measure}_ms")
-        .drop_nulls("ms")
-        .group_by(pl.all())
-        .agg(count=pl.len().cast(pl.Int64))
-        for measure, key in (("model", "model"), ("ttft", "model"), ("tool", "tool"))
+    return Health(
+        usage if layout.by else usage._replace(rows=[]),
+        [row for row in models if row["model_calls"]],
+        section(["tool"], "tool_calls", (*_RUNS, _LOST[0]), latency="latencies"),
+        section(["error_kind"], "failed", ("provider_errors", "recovered", *_LOST)),
+        section(
+            ["session", "trace_id", "project"],
+            " OR ".join((*failures, "recovers")),
+            (*failures, *_LOST, *_RECOVERY),
+        )[:WORST_SESSIONS],
     )
-    return measured.group_by(_KEYS).agg(pl.sum(*_SUMMED)), times
 
 
-def _percentiles(times: pl.DataFrame, key: str, prefix: str) -> pl.DataFrame:
+def _errors(row: Row) -> int:
+    return int(row.get("provider_errors", 0) + row.get("tool_errors", 0))
+
+
+def _percentiles(name: str, listed: str | None) -> Row:
     """Nearest rank."""
-
-    def percentile(rank: int) -> pl.Expr:
-        reached = col("count").cum_sum() * 100 >= col("count").sum() * rank
-        return col("ms").filter(reached).first().alias(f"{prefix}_p{rank}_ms")
-
-    return times.sort("ms").group_by(key).agg(percentile(50), percentile(95))
+    times = sorted(json.loads(f"[{listed or ''}]"))
+    ranks = {rank: -(-len(times) * rank // 100) for rank in (50, 95)}
+    return {f"{name}_p{rank}_ms": times[nth - 1] if times else None for rank, nth in ranks.items()}

@@ -1,58 +1,75 @@
 """The questions that can be asked of one job's sessions."""
 
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from replay.errors import UsageError
 from replay.job import Job
-from replay.keys import CALL_KEYS, KEYS, PERIODS, label_name
-from replay.rollup.filters import resolve_filters, session_keys
+from replay.keys import KEYS, label_name
+from replay.rollup import health, listing, usage, waste
 from replay.rollup.prices import Prices
-from replay.rollup.usage import Usage, usage
-from replay.teams.attribution import Keys, require_known
+from replay.rollup.query import Query
+from replay.rollup.usage import Budget, Layout
+from replay.teams.attribution import require_known
 
 if TYPE_CHECKING:
-    from replay.rollup.health import Health
     from replay.rollup.tree import Tree
-
-#: The cached facts have these as they are. The other keys are worked out for each session.
-_STATED = (*PERIODS, *CALL_KEYS, "session", "agent", "trace_id")
 
 
 class Reporter:
+    """`by`, `sort`, `top` and `compare` are as `replay report` takes them."""
+
     def __init__(self, job: Job, prices: Prices | None) -> None:
-        self.job, self.intake, self._prices = job, job.intake, prices
-        self.require_known(job.where.names)
-        self._where = resolve_filters(job, self._sessions if job.where.session_keys else {})
+        self.job, self.intake, self.query = job, job.intake, Query(job, prices)
+        self._require_known(job.where.names)
 
-    def usage(self, *by: str) -> Usage:
-        by = tuple(dict.fromkeys(map(label_name, by)))
-        self.require_known(worked_out := [key for key in by if key not in _STATED])
-        sessions = self._sessions if worked_out else {}
-        return usage(self.job, by, self._where, self._prices, worked_out, sessions)
+    def usage(
+        self, *by: str, sort: str | None = None, top: int | None = None, compare: bool = False
+    ) -> usage.Usage:
+        layout = self._layout(by, sort, top, compare)
+        return usage.grouped(self.query, usage.usage_fields(self.query), layout)
 
-    def health(self) -> "Health":
-        from replay.rollup.health import health
+    def health(
+        self, *by: str, sort: str | None = None, top: int | None = None, compare: bool = False
+    ) -> health.Health:
+        return health.health(self.query, self._layout(by, sort, top, compare))
 
-        return health(self.job, self._where)
+    def waste(
+        self, *by: str, sort: str | None = None, top: int | None = None, compare: bool = False
+    ) -> waste.Waste:
+        return waste.waste(self.query, self._layout(by, sort, top, compare))
 
-    def tree(self, session: str) -> "Tree":
+    def budget(self, limit: float) -> Budget:
+        return usage.budget(self.query, limit)
+
+    def listing(
+        self,
+        grep: str | None = None,
+        sort: str | None = None,
+        top: int | None = None,
+        with_text: bool = False,
+    ) -> listing.Listing:
+        """The rows of `replay list`. Titles and matching lines come only `with_text`."""
+        return listing.listing(self.query, grep, sort, _checked(top), with_text)
+
+    def tree(self, session: str, with_text: bool = False) -> "Tree":
         """`session` is a unique prefix of an id, or `last`."""
-        from replay.rollup.tree import find_session, trees
+        from replay.rollup.tree import trees
 
-        self.job.where.require_whole_sessions()
-        return trees(self.job, [find_session(self.job, session, self._where)])[0]
+        return trees(self.job, [listing.find_session(self.query, session)], with_text)[0]
 
-    @property
-    def labels(self) -> set[str]:
-        """The names that a session, the config file or the people file has."""
-        named = {key for keys in self._sessions.values() for key in keys}
-        return {*named, *self.job.config.labels, *self.job.people.columns} - set(KEYS)
+    def _layout(
+        self, by: Sequence[str], sort: str | None, top: int | None, compare: bool
+    ) -> Layout:
+        self._require_known(keys := tuple(dict.fromkeys(map(label_name, by))))
+        return Layout(keys, sort and label_name(sort), _checked(top), compare)
 
-    def require_known(self, keys: Collection[str]) -> None:
-        if not set(keys) <= set(KEYS):
-            require_known(keys, self.labels)
+    def _require_known(self, keys: Collection[str]) -> None:
+        if not set(keys) <= {*KEYS, "trace_id"}:
+            require_known(keys, self.query.labels)
 
-    @cached_property
-    def _sessions(self) -> dict[str, Keys]:
-        return session_keys(self.job)
+
+def _checked(top: int | None) -> int | None:
+    if top is not None and top < 0:
+        raise UsageError("--top is a number of rows, or 0 for all")
+    return top

@@ -3,64 +3,82 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
-from replay.errors import UsageError
 from replay.job import Job
 from replay.model import spans as table
-from replay.otlp.attributes import span_name
+from replay.model.columns import looked_up
 from replay.rollup.cache import cached_facts
-from replay.rollup.filters import Filters, as_sql
+from replay.rollup.excerpts import sources_of, titles
+from replay.rollup.fields import Row
+from replay.rollup.findings import is_model_call, with_findings
+from replay.rollup.listing import families_of
+from replay.store.ingest import read_unstored
+from replay.trace.rebuild import rebuild
 
-MAX_NOTABLE = 8
+col = pl.col
+_TEXTS = ("input", "output", "error")
+_STATES = ("failed", "aborted", "incomplete")
+
+
+class Totals(NamedTuple):
+    tokens: int = 0
+    cost: float = 0
+    unpriced_tokens: int = 0
+    calls: int = 0
+    #: Failed calls and tool runs.
+    errors: int = 0
+    cache_misses: int = 0
+    loop_calls: int = 0
+
+    @classmethod
+    def of(cls, parts: list["Totals"]) -> "Totals":
+        return cls._make(map(sum, zip(*parts, strict=True)))
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    name: str
+    #: `session`, `subagent`, `prompt`, `turn` (with its model call), `tool` or `side_call`.
     kind: str
+    #: A tool's or subagent's, or a side call's purpose.
+    name: str | None
+    #: A prompt's or turn's, counted in its session from 1.
+    number: int | None
     start: int
     end: int
-    own_tokens: int
-    own_cost: float
     #: `failed`, `aborted`, `incomplete`, or empty.
-    state: str
+    state: str = ""
+    model: str | None = None
+    #: A call's input tokens, the cache included.
+    context: int | None = None
+    #: Its cause.
+    cache_miss: str | None = None
+    error_kind: str | None = None
+    #: A prompt's message or a tool's arguments; the answer or result; a provider's error.
+    input: str | None = None
+    output: str | None = None
+    error: str | None = None
+    own: Totals = Totals()  # noqa: RUF009
+    #: Here and below.
+    totals: Totals = Totals()  # noqa: RUF009
     children: list["Node"] = field(default_factory=list)
-    #: Tokens, cost and failed calls, here and below, once `add_up` has run.
-    totals: tuple[int, float, int] = (0, 0, 0)
 
-    def walk(self, above: tuple["Node", ...] = ()) -> Iterator[tuple["Node", ...]]:
-        """The way down to each node."""
-        yield (way := (*above, self))
+    def walk(self) -> Iterator["Node"]:
+        yield self
         for child in self.children:
-            yield from child.walk(way)
+            yield from child.walk()
 
-    def add_up(self) -> tuple[int, float, int]:
-        own = (
-            self.own_tokens,
-            self.own_cost,
-            self.state == "failed" and self.kind in ("chat", "tool"),
-        )
-        self.totals = _added([own, *map(Node.add_up, self.children)]) if self.children else own
+    def add_up(self) -> Totals:
+        self.totals = Totals.of([self.own, *map(Node.add_up, self.children)])
         return self.totals
 
-
-class Line(NamedTuple):
-    #: For each level above, whether more lines follow on it.
-    guides: tuple[bool, ...]
-    name: str
-    kind: str
-    #: Where it begins and ends, as shares of the session's active time.
-    begins: float
-    ends: float
-    milliseconds: int
-    tokens: int
-    cost: float
-    errors: int
-    state: str
+    def as_data(self) -> Row:
+        named = "kind", "name", "number", "start", "end", "state", "model", "context", "cache_miss"
+        fields = {name: getattr(self, name) for name in (*named, "error_kind", *_TEXTS)}
+        stated = {name: value for name, value in fields.items() if value not in (None, "")}
+        return stated | self.totals._asdict() | {"children": [*map(Node.as_data, self.children)]}
 
 
 class Tree(NamedTuple):
@@ -69,163 +87,141 @@ class Tree(NamedTuple):
     agent: str
     project: str | None
     root: Node
-
-    def lines(self, most: int | None = None) -> list[Line]:
-        """With `most`, about that many lines: the rest fold into their sums."""
-        self.root.add_up()
-        ways = list(self.root.walk())
-        shown = _worth_showing(ways, most) if most else {way[-1] for way in ways}
-        share = _ActiveTime([way[-1] for way in ways if way[-1].kind in ("prompt", "chat")])
-
-        def line(guides: tuple[bool, ...], name: str, nodes: list[Node]) -> Line:
-            start, end = min(n.start for n in nodes), max(n.end for n in nodes)
-            alone = len(nodes) == 1
-            return Line(
-                *(guides, name, nodes[0].kind if alone else "fold", share(start), share(end)),
-                sum(node.end - node.start for node in nodes),
-                *_added([node.totals for node in nodes]),
-                nodes[0].state if alone else "",
-            )
-
-        def below(node: Node, guides: tuple[bool, ...]) -> Iterator[Line]:
-            if not shown.intersection(node.children):
-                yield line(
-                    guides, f"{node.name} ({_counted(node.children)})".removesuffix(" ()"), [node]
-                )
-                return
-            yield line(guides, node.name, [node])
-            runs = [list(run) for _, run in groupby(node.children, lambda n: n in shown and n)]
-            for run in runs:
-                deeper = (*guides, run is not runs[-1])
-                if len(run) == 1:
-                    yield from below(run[0], deeper)
-                else:
-                    yield line(deeper, f"… {_counted(run)}", run)
-
-        return list(below(self.root, ()))
+    #: The session's name, or else its first prompt.
+    title: str | None = None
+    #: Why text that was asked for is lacking: `gone`, `partly gone`, or `none` in its sources.
+    no_text: str | None = None
 
 
-def find_session(job: Job, wanted: str, where: Filters) -> str:
-    """The trace id of `last`, or of the one session whose id or trace id begins so."""
-    conditions = ["TRUE"]
-    values = as_sql(where, conditions) | {"start": job.selection.start, "end": job.selection.end}
+def trees(job: Job, trace_ids: list[str], with_text: bool = False) -> list[Tree]:
     with cached_facts(job) as db:
-        sessions = db.execute(
-            "SELECT session, trace_id, cwd, MAX(purpose = 'subagent'), MAX(last_activity) last"
-            f" FROM facts WHERE {' AND '.join(conditions)} GROUP BY trace_id"
-            " HAVING last >= :start AND last < :end ORDER BY 4, last DESC",
-            values,
-        ).fetchall()
-    matches = sessions[:1] if wanted == "last" else [s for s in sessions if s[0] == wanted]
-    matches = matches or [s for s in sessions if s[0].startswith(wanted)]
-    matches = matches or [s for s in sessions if len(wanted) >= 8 and s[1].startswith(wanted)]
-    if not matches:
-        searched = ", ".join(job.intake.searched)
-        raise UsageError(f"no session matches {wanted!r}. Looked in: {searched}")
-    if len(matches) > 1:
-        listed = [f"  {name}  trace {trace[:12]}  {cwd or ''}" for name, trace, cwd, *_ in matches]
-        more = [f"  and {len(matches) - 20} more"] if len(matches) > 20 else []
-        raise UsageError("\n".join([f"{wanted!r} matches several sessions:", *listed[:20], *more]))
-    return str(matches[0][1])
-
-
-def trees(job: Job, trace_ids: list[str]) -> list[Tree]:
-    with cached_facts(job) as db:
-        marks = ", ".join("?" * len(trace_ids))
-        rows = db.execute(
-            f"SELECT DISTINCT family FROM facts WHERE trace_id IN ({marks})", trace_ids
-        )
-        families = [family for (family,) in rows]
+        caching = set(db.execute("SELECT provider, model FROM facts WHERE cache_read_tokens"))
     found: dict[str, Tree] = {}
-    for _, spans in job.over_spans(_outline, families):
-        found |= {tree.trace_id: tree for tree in _assembled(spans)}
-    return [found[trace] for trace in trace_ids]
+    for _, spans in job.over_spans(_outline, families_of(job, trace_ids)):
+        wanted = [trace for trace in trace_ids if trace in spans["trace_id"]]
+        below = _with_subagents(spans, wanted)
+        family, spans = set(spans["trace_id"]), spans.filter(col("trace_id").is_in(below))
+        no_text = None
+        if with_text:
+            spans, no_text = _with_text(job, spans, below, family)
+        found |= {t.trace_id: t._replace(no_text=no_text) for t in _assembled(spans, caching)}
+    named = titles(job, set(trace_ids), set()) if with_text else {}
+    return [found[trace]._replace(title=named.get(trace)) for trace in trace_ids]
 
 
 def _outline(spans: pl.LazyFrame) -> pl.DataFrame:
-    kind = pl.col("kind")
+    """A turn and its model call are one row, under the turn's id."""
+    rows = with_findings(spans.collect(engine="in-memory"))
+    turns = rows.filter(kind="turn").select(turn_id="span_id", above="parent_span_id")
+    rows = rows.filter(col("kind") != "turn").with_columns(
+        turn_id=pl.when(is_model_call).then("parent_span_id")
+    )
     own_name = pl.when(table.agent_is(lambda agent: agent.names_subagents)).then("agent_id")
-    label = pl.coalesce(
-        pl.when(kind == "prompt").then(pl.format("prompt {}", "prompt_index")),
-        pl.when(kind == "turn").then(pl.format("turn {}", "turn_seq")),
-        pl.when(kind == "tool").then("tool"),
-        pl.when(table.is_root & pl.col("subagent")).then(
-            pl.format("subagent {}", pl.coalesce(own_name, "agent_name", "session_id"))
-        ),
-        pl.format("{} ({})", span_name, "purpose"),
-        span_name,
+    subagent = pl.when(table.is_root).then(pl.coalesce(own_name, "agent_name", "session_id"))
+    kind = (
+        pl.when(is_model_call).then(pl.lit("turn"))
+        .when(table.is_chat).then(pl.lit("side_call"))
+        .when(table.is_root & col("linked_trace_id").is_not_null()).then(pl.lit("subagent"))
+        .otherwise("kind")
+    )  # fmt: skip
+    return looked_up(rows, turns.unique("turn_id"), "turn_id").select(
+        *("trace_id", "span_id", "linked_trace_id", "linked_span_id", "session_id", "agent", "cwd"),
+        *("start", "end", "provider", "model", "miss", "loops", "error_kind", "unmetered_times"),
+        node=pl.coalesce("turn_id", "span_id"),
+        parent=pl.when(is_model_call).then("above").otherwise("parent_span_id"),
+        kind=kind,
+        name=pl.coalesce("tool", "purpose", subagent),
+        number=pl.when(is_model_call).then("turn_seq").when(kind="prompt").then("prompt_index"),
+        state=pl.coalesce(*(pl.when(state).then(pl.lit(state)) for state in _STATES), pl.lit("")),
+        context=pl.when(table.is_chat).then(table.input_tokens),
+        tokens=table.total_tokens,
+        cost=col("cost").fill_null(0),
     )
-    states = "failed", "aborted", "incomplete"
-    outline = spans.select(
-        *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
-        *("session_id", "agent", "cwd"),
-        label.alias("name"),
-        *("kind", "start", "end", table.total_tokens.alias("tokens"), pl.col("cost").fill_null(0)),
-        state=pl.coalesce(*(pl.when(state).then(pl.lit(state)) for state in states), pl.lit("")),
-    )
-    return pl.concat(table.in_order(outline.collect(engine="in-memory")))
 
 
-def _assembled(spans: pl.DataFrame) -> list[Tree]:
-    nodes = {row[1]: Node(*row[8:]) for row in spans.iter_rows()}
-    roots = {
-        trace: Tree(session, trace, agent, cwd or None, nodes[span])
-        for trace, span, _, _, _, session, agent, cwd, *_ in spans.filter(table.is_root).iter_rows()
-    }
-    for trace, span, parent, parent_trace, parent_call, *_ in spans.iter_rows():
-        home = roots.get(trace if parent else parent_trace)
-        above = nodes.get(parent or parent_call) or (home and home.root)
-        if above and (parent or all(way[-1] is not above for way in nodes[span].walk())):
-            above.children.append(nodes[span])
-    return list(roots.values())
+def _with_subagents(spans: pl.DataFrame, traces: list[str]) -> list[str]:
+    links, found = spans.select("trace_id", "linked_trace_id").drop_nulls().rows(), set(traces)
+    while more := {child for child, parent in links if parent in found} - found:
+        found |= more
+    return [*found]
 
 
-def _worth_showing(ways: list[tuple[Node, ...]], most: int) -> set[Node]:
-    """Some failures and subagents, both ends of the session, and then the costliest, top down."""
-    if len(ways) <= most:
-        return {way[-1] for way in ways}
-    root = ways[0][0]
-    failures = [w for w in ways if w[-1].state == "failed" and not w[-1].children]
-    failures.sort(key=lambda way: way[-1].kind != "chat")
-    subagents = [way for way in ways[1:] if way[-1].kind == "session"]
-    shown = {root, *root.children[:2], *root.children[-2:]}
-    shown.update(*failures[: MAX_NOTABLE // 2], *subagents[:MAX_NOTABLE])
-    for way in sorted(ways, key=lambda way: (len(way), -way[-1].totals[1], -way[-1].totals[0])):
-        if len(shown) >= most * 2 // 3:  # the folds take lines too
-            break
-        shown.update(way)
-    return shown
+def _with_text(
+    job: Job, spans: pl.DataFrame, traces: list[str], family: set[str]
+) -> tuple[pl.DataFrame, str | None]:
+    """Reads the files again, in memory. What is left of a fork's parent may be in the fork's."""
+    sources = sources_of(job, traces)
+    has_files = set(traces) <= {trace for source in sources for trace in source.traces}
+    sources = sources if has_files else sources_of(job, family)
+    if not sources:
+        return spans, "gone"
+    batch = read_unstored(job.config, [source[:2] for source in sources], family)
+    rebuilt = rebuild(batch.events(), batch.bundled_spans(), batch.copies, None, with_ids=True)
+    texts = rebuilt.select("span_id", *_TEXTS).collect().unique("span_id")
+    spans = looked_up(spans, texts, "span_id")
+    if any(spans[name].count() for name in _TEXTS):
+        return spans, None if has_files else "partly gone"
+    return spans, "none" if has_files else "gone"
 
 
-class _ActiveTime:
-    """An axis without the idle time between prompts, which would dwarf the work."""
-
-    def __init__(self, nodes: list[Node]) -> None:
-        self._starts, self._ends, self._before = [0], [0], [0]
-        for node in sorted(nodes, key=lambda node: node.start):
-            if node.start > self._ends[-1]:
-                self._before.append(self._total)
-                self._starts.append(node.start)
-                self._ends.append(node.end)
-            self._ends[-1] = max(self._ends[-1], node.end)
-
-    @property
-    def _total(self) -> int:
-        return self._before[-1] + self._ends[-1] - self._starts[-1]
-
-    def __call__(self, time: int) -> float:
-        at = bisect_right(self._starts, time) - 1
-        return (self._before[at] + min(time, self._ends[at]) - self._starts[at]) / (
-            self._total or 1
+def _assembled(spans: pl.DataFrame, caching: set[Any]) -> list[Tree]:
+    rows = spans.sort("start", "number", "end", "span_id").to_dicts()
+    nodes = {row["node"]: _node(row, caching) for row in rows}
+    roots = {row["trace_id"]: row for row in rows if row["kind"] in ("session", "subagent")}
+    for row in rows:
+        node, is_root = nodes[row["node"]], row["kind"] in ("session", "subagent")
+        home = roots.get(row["linked_trace_id"] if is_root else row["trace_id"])
+        above = nodes.get(row["linked_span_id" if is_root else "parent"]) or (
+            home and nodes[home["node"]]
         )
+        if above and not (is_root and above in node.walk()):
+            above.children.append(node)
+    found = []
+    for trace, row in roots.items():
+        root = nodes[row["node"]]
+        root.children += (
+            Node("side_call", "compaction", None, at, at) for at in row["unmetered_times"] or ()
+        )
+        _put_side_calls_in_place(root)
+        root.input = root.output = None  # its first prompt and last answer have them
+        found.append(Tree(row["session_id"], trace, row["agent"], row["cwd"] or None, root))
+    for tree in found:
+        tree.root.add_up()
+    return found
 
 
-def _added(totals: list[tuple[int, float, int]]) -> tuple[int, float, int]:
-    tokens, cost, errors = zip(*totals, strict=True)
-    return sum(tokens), sum(cost), sum(errors)
+def _node(row: Row, caching: set[Any]) -> Node:
+    is_call = row["kind"] in ("turn", "side_call")
+    miss = row["miss"] if (row["provider"], row["model"]) in caching else None
+    own = Totals(
+        tokens=row["tokens"],
+        cost=row["cost"],
+        unpriced_tokens=0 if row["cost"] else row["tokens"],
+        calls=int(is_call),
+        errors=int(row["state"] == "failed" and row["kind"] in ("turn", "tool")),
+        cache_misses=int(bool(miss)),
+        loop_calls=int(bool(row["loops"])),
+    )
+    return Node(
+        **{name: row[name] for name in ("kind", "name", "number", "start", "end", "state")},
+        model=row["model"] if is_call else None,
+        context=row["context"] or None,
+        cache_miss=miss,
+        error_kind=row["error_kind"],
+        input=row.get("input"),
+        output=row.get("output"),
+        error=row.get("error"),
+        own=own,
+    )
 
 
-def _counted(nodes: list[Node]) -> str:
-    kinds = [{"chat": "call", "session": "subagent"}.get(node.kind, node.kind) for node in nodes]
-    counts = ((kinds.count(kind), kind) for kind in dict.fromkeys(kinds))
-    return ", ".join(f"{count} {kind}{'s' * (count != 1)}" for count, kind in counts)
+def _put_side_calls_in_place(root: Node) -> None:
+    """Among the turns of the prompt that they fall in."""
+    prompts = [node for node in root.children if node.kind == "prompt"]
+    starts, others, root.children = [p.start for p in prompts], root.children, [*prompts]
+    for node in (other for other in others if other.kind != "prompt"):
+        at = bisect_right(starts, node.start)
+        host = prompts[at - 1] if at and node.start < prompts[at - 1].end else root
+        host.children.append(node)
+    for host in (root, *prompts):
+        host.children.sort(key=lambda node: node.start)

@@ -1,44 +1,48 @@
-"""The usage report: the cached facts, grouped as asked."""
+"""The usage report, and what all grouped reports share: order, comparison, and the budget."""
 
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from replay.job import Job
+from replay.errors import UsageError
 from replay.keys import COUNTS, PERIODS
 from replay.model.tokens import TOKENS
-from replay.rollup.cache import cached_facts
-from replay.rollup.fields import QUARTER_MS, Row, periods_of
-from replay.rollup.filters import Filters, as_sql
-from replay.rollup.prices import Prices
-from replay.selection import Selection, midnight
-from replay.teams.attribution import Keys
+from replay.rollup.fields import Row
+from replay.rollup.query import ALL_TOKENS, Query, count, dollars
 
 if TYPE_CHECKING:
     import polars as pl
 
+PREVIOUS = "previous_"
+#: Short names for `--sort`, and the fields that each is the sum of.
+SORTS = {
+    "cost": ("cost", "estimated_cost"),
+    "tokens": ("total_tokens",),
+    "calls": ("model_calls", "side_calls"),
+    "errors": ("provider_errors", "tool_errors"),
+    "waste": ("waste_cost",),
+}
 
-_ALL_TOKENS = " + ".join(TOKENS)
-_FIELDS = {
-    "sessions": "COUNT(DISTINCT trace_id)",
-    **{name: f"IFNULL(SUM({name}), 0)" for name in (*COUNTS, *TOKENS)},
-    "total_tokens": f"IFNULL(SUM({_ALL_TOKENS}), 0)",
-    "cost": "TOTAL(picodollars) / 1e12",
-    "unpriced_tokens": f"IFNULL(SUM({_ALL_TOKENS}) FILTER (WHERE NOT priced), 0)",
-    "last_activity": "MAX(last_activity)",
-}
-_ESTIMATES = {
-    "estimated_cost": "TOTAL({})".format(" + ".join(f"{name} * per_{name}" for name in TOKENS)),
-    "estimated_tokens": f"IFNULL(SUM({_ALL_TOKENS}) FILTER (WHERE per_output_tokens NOT NULL), 0)",
-}
+
+class Layout(NamedTuple):
+    """The names are the command line's."""
+
+    by: tuple[str, ...] = ()
+    sort: str | None = None
+    top: int | None = None
+    compare: bool = False
 
 
 class Usage(NamedTuple):
     by: tuple[str, ...]
     rows: list[Row]
+    #: Of all rows, also those that `top` left out.
     total: Row
     timezone: str
+    rows_left_out: int = 0
+    #: With `compare`, the first and last days of the `period` and of the `previous` one.
+    periods: dict[str, list[str]] | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -50,93 +54,118 @@ class Usage(NamedTuple):
         def dtype(name: str) -> type[pl.DataType]:
             if name in (*self.by, "last_activity"):
                 return pl.String
-            return pl.Float64 if name.endswith("cost") else pl.Int64
+            is_real = "cost" in name or name.endswith(("_rate", "_share", "_seconds"))
+            return pl.Float64 if is_real else pl.Int64
 
         return pl.DataFrame(self.rows, {name: dtype(name) for name in self.columns})
+
+
+class Budget(NamedTuple):
+    """US dollars in the month so far, estimates included."""
+
+    month: str
+    limit: float
+    spent: float
+    #: For the whole month, at its rate so far.
+    forecast: float
+    unpriced_tokens: int
+    is_spent: bool
 
 
 def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(by.split(",") if isinstance(by, str) else by)
 
 
-def usage(
-    job: Job,
-    by: tuple[str, ...],
-    where: Filters,
-    prices: Prices | None,
-    worked_out: list[str],
-    sessions: Mapping[str, Keys],
+def cost_fields(query: Query) -> dict[str, str]:
+    """With `--reprice`, the file's prices are no estimates: they are the cost."""
+    recorded = {"cost": dollars("picodollars"), "unpriced_tokens": count(ALL_TOKENS, "NOT priced")}
+    if not query.prices:
+        return recorded
+    rated_tokens = count(ALL_TOKENS, query.is_rated)
+    if not query.prices.for_all:
+        return recorded | {"estimated_cost": dollars(query.rated), "estimated_tokens": rated_tokens}
+    return {
+        "cost": dollars(query.spend),
+        "unpriced_tokens": count(ALL_TOKENS, query.is_unpriced),
+        "recorded_cost": recorded["cost"],
+        "repriced_tokens": rated_tokens,
+    }
+
+
+def usage_fields(query: Query) -> dict[str, str]:
+    return {
+        "sessions": "COUNT(DISTINCT trace_id)",
+        **{name: count(name) for name in (*COUNTS, *TOKENS)},
+        "total_tokens": count(ALL_TOKENS),
+        **cost_fields(query),
+        "cost_per_prompt": f"{dollars(query.spend)} / SUM(prompts)",
+        "last_activity": "MAX(last_activity)",
+    }
+
+
+def grouped(
+    query: Query,
+    fields: Mapping[str, str],
+    layout: Layout,
+    in_detail: bool = False,
+    lead: str = "cost",
 ) -> Usage:
-    """The keys in `worked_out` are not in the facts, and come from `sessions`."""
-    selection = job.selection
-    fields = _FIELDS | (_ESTIMATES if prices else {})
-    with cached_facts(job, by_tool="tool" in (*by, *where)) as db:
-        conditions = ["+quarter BETWEEN :start AND :end - 1"]  # the plus spares the index
-        values: Row = {"start": selection.start // QUARTER_MS, "end": selection.end // QUARTER_MS}
-        values |= as_sql(where, conditions)
-        joins = _join_prices(db, prices) if prices else ""
-        owners = _join_sessions(db, worked_out, sessions) if worked_out else ""
-        days = _join_days(db, selection) if set(by) & set(PERIODS) else "facts"
+    """Unless it is sorted, time runs forward, and within it the highest `lead` comes first."""
+    selection, by = query.job.selection, layout.by
+    period, before, shift = selection.with_period_before() if layout.compare else (None, None, None)
+    ask = partial(query.rows, fields, in_detail=in_detail)
 
-        def rows(keys: tuple[str, ...]) -> Iterator[Row]:
-            columns = [f"key{worked_out.index(k)}" if k in worked_out else k for k in keys]
-            cursor = db.execute(
-                f"SELECT {', '.join([*columns, *fields.values()])}"
-                f" FROM {days if keys else 'facts'} {joins} {owners if keys else ''}"
-                f" WHERE {' AND '.join(conditions)}"
-                + (f" GROUP BY {', '.join(columns)}" if keys else ""),
-                values,
-            )
-            return (dict(zip((*keys, *fields), row, strict=True)) for row in cursor)
+    def summed(keys: Sequence[str]) -> list[Row]:
+        if not before:
+            return ask(keys)
+        both = ask(keys, period=period), ask(keys, period=before, shift=shift)
+        return _compared(*both, keys, nothing=ask(only="FALSE")[0])
 
-        grouped, [total] = _in_reading_order(list(rows(by)), by), rows(())
-    for row in (*grouped, total):
-        if row["last_activity"]:
+    totals, periods = summed(()), None
+    rows = summed(by) if by else [dict(totals[0])]
+    if period and before:
+        periods = {"period": [*map(str, period.days())], "previous": [*map(str, before.days())]}
+    sort = layout.sort or (lead if layout.top else None)
+    rows = in_order(rows, [*by, *totals[0]], sort, lead)
+    for row in (*rows, *totals):
+        if row.get("last_activity"):
             row["last_activity"] = selection.moment(row["last_activity"]).isoformat("T", "seconds")
-    return Usage(by, grouped, total, selection.zone_name)
+    kept = rows[: layout.top or None]
+    return Usage(by, kept, totals[0], selection.zone_name, len(rows) - len(kept), periods)
 
 
-def _join_sessions(db: sqlite3.Connection, keys: list[str], sessions: Mapping[str, Keys]) -> str:
-    columns = ", ".join(f"key{number}" for number in range(len(keys)))
-    db.execute(f"CREATE TEMP TABLE owners (of_trace PRIMARY KEY, {columns}) WITHOUT ROWID")
-    rows = ([trace, *map(own.get, keys)] for trace, own in sessions.items())
-    db.executemany(f"INSERT INTO owners VALUES (?{', ?' * len(keys)})", rows)
-    return "LEFT JOIN owners ON of_trace = trace_id"
+def _compared(rows: list[Row], earlier: list[Row], by: Sequence[str], nothing: Row) -> list[Row]:
+    """What only one period has is 0 in the other."""
+    now, then = ({tuple(row[key] for key in by): row for row in some} for some in (rows, earlier))
+    numbers = [field for field in nothing if field != "last_activity"]
+    return [
+        now.get(keys, dict(zip(by, keys, strict=True)) | nothing)
+        | {PREVIOUS + field: then.get(keys, nothing)[field] for field in numbers}
+        for keys in now | then
+    ]
 
 
-def _in_reading_order(rows: list[Row], by: tuple[str, ...]) -> list[Row]:
-    """Time runs forward, and within it the costliest comes first."""
-    periods = [key for key in by if key in PERIODS]
-    return sorted(
-        rows,
-        key=lambda row: (
-            [row[period] for period in periods],
-            [-row[field] for field in ("cost", "total_tokens", "tool_calls")],
-        ),
-    )
+def in_order(
+    rows: list[Row], columns: Sequence[str], sort: str | None, lead: str = "cost"
+) -> list[Row]:
+    """Numbers fall, and names rise. A cost is the one that is shown, estimates included."""
+    accepted = [*(name for name, parts in SORTS.items() if parts[0] in columns), *columns]
+    if sort not in (None, *accepted):
+        raise UsageError(f"cannot sort by {sort!r}. Accepted: {', '.join(dict.fromkeys(accepted))}")
+    first = [sort] if sort else [name for name in columns if name in PERIODS]
+
+    def rank(row: Row, name: str) -> tuple[bool, object]:
+        value = sum(row.get(part) or 0 for part in SORTS[name]) if name in SORTS else row.get(name)
+        return value is None, value if isinstance(value, str) else -(value or 0)
+
+    names = [*first, lead, "cost", "tokens", "tool_calls"]
+    return sorted(rows, key=lambda row: [rank(row, name) for name in names])
 
 
-def _join_days(db: sqlite3.Connection, selection: Selection) -> str:
-    span = db.execute("SELECT (SELECT MIN(quarter) FROM facts), (SELECT MAX(quarter) FROM facts)")
-    day, last = (
-        selection.moment((quarter or 0) * QUARTER_MS).date() for quarter in span.fetchone()
-    )
-    days, opens = [], 0
-    while day <= last:
-        labels = periods_of(day).values()
-        day += timedelta(1)
-        closes = midnight(day, selection.zone) // QUARTER_MS
-        days.append((opens, closes, *labels))
-        opens = closes
-    db.execute("CREATE TEMP TABLE days (opens, closes, day, week, month)")
-    db.executemany("INSERT INTO days VALUES (?, ?, ?, ?, ?)", days)
-    return "days CROSS JOIN facts ON quarter >= opens AND quarter < closes"
-
-
-def _join_prices(db: sqlite3.Connection, prices: Prices) -> str:
-    free = db.execute("SELECT DISTINCT provider, model FROM facts WHERE NOT priced").fetchall()
-    rates = [(*names, *found) for names in free if (found := prices.rates(*names))]
-    columns = ", ".join(f"per_{name}" for name in TOKENS)
-    db.execute(f"CREATE TEMP TABLE prices (of_provider, of_model, {columns})")
-    db.executemany("INSERT INTO prices VALUES (?, ?, ?, ?, ?, ?)", rates)
-    return "LEFT JOIN prices ON NOT priced AND of_provider IS provider AND of_model IS model"
+def budget(query: Query, limit: float) -> Budget:
+    """By the job's filters, but not its days."""
+    month = query.job.selection.this_month()
+    fields = {"spent": dollars(query.spend), "unpriced": count(ALL_TOKENS, query.is_unpriced)}
+    spent, unpriced = query.rows(fields, period=month)[0].values()
+    passed = max(time.time() * 1000 - month.start, 86_400_000) / (month.end - month.start)
+    return Budget(str(month.days()[1])[:7], limit, spent, spent / passed, unpriced, spent >= limit)

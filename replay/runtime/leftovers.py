@@ -2,11 +2,12 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_OURS = re.compile(r"\.replay-(\d+)-[0-9a-f]{16}\.tmp")
+_OURS = re.compile(r"\.replay-(\d+)-([0-9a-f]{4})[0-9a-f]{12}\.tmp")
 #: As earlier versions named them.
 _UNSIGNED = re.compile(r"\.[0-9a-f]{16}\.tmp|export-\w{8}")
 #: In a scratch folder, it names a folder of the user's that may have a draft too.
@@ -14,7 +15,14 @@ OUTPUT_NOTE = "output-folder"
 
 
 def scratch_name() -> str:
-    return f".replay-{os.getpid()}-{os.urandom(8).hex()}.tmp"
+    return f".replay-{os.getpid()}-{_host()}{os.urandom(6).hex()}.tmp"
+
+
+def _host() -> str:
+    """A process id says nothing of a draft that another machine is writing to a share."""
+    import platform
+
+    return f"{zlib.crc32(platform.node().encode()) >> 16:04x}"
 
 
 @contextmanager
@@ -38,7 +46,8 @@ def sweep(folder: Path, is_ours: bool = False) -> None:
     except OSError:
         return
     for name in names:
-        if (ours := _OURS.fullmatch(name)) and not is_running(int(ours[1])):
+        ours = _OURS.fullmatch(name)
+        if ours and (is_ours or ours[2] == _host()) and not is_running(int(ours[1])):
             with suppress(OSError):
                 sweep(Path(os.fsdecode((folder / name / OUTPUT_NOTE).read_bytes())))
             remove(folder / name)

@@ -57,17 +57,6 @@ def is_folder(url: str) -> bool:
     return False
 
 
-def require_reachable(url: str) -> None:
-    """A refusal is no fault here: a bucket may let us write, and not list."""
-    with _reaching(url):
-        system, path = _locate(url)
-        try:
-            system.get_file_info(path)
-        except OSError as error:
-            if "ACCESS_DENIED" not in str(error):
-                raise
-
-
 def below(url: str, name: str) -> str:
     base, mark, query = url.partition("?")
     return f"{base.rstrip('/')}/{name}{mark}{query}"

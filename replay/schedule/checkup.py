@@ -12,7 +12,7 @@ from replay.errors import ReplayError, TryLater, UsageError
 from replay.schedule import nightly, runs
 from replay.schedule.nightly import PYTHON_FLAGS, NightlyJob
 from replay.schedule.runs import Run
-from replay.schedule.schedulers import KINDS, Scheduler
+from replay.schedule.schedulers import KINDS, Entry, Scheduler
 from replay.sources.discovery import is_url
 
 #: What is wrong, and how to put it right.
@@ -27,12 +27,13 @@ class Installed(NamedTuple):
 
 def installed_jobs(config: Config, problems: list[Problem]) -> list[Installed]:
     """The schedulers are asked too, as a new shell may not know the job's `REPLAY_HOME`."""
-    scheduled: dict[Path, tuple[Scheduler, list[str]]] = {}
+    scheduled: dict[Path, tuple[Scheduler, Entry]] = {}
     for scheduler in (kind(config) for kind in KINDS.values()):
         with suppress(ReplayError):  # such as a user who may not use cron
-            for words in scheduler.commands():
+            for entry in scheduler.commands():
+                words = entry.command
                 if "--settings" in words[:-1] and words[1:4] == PYTHON_FLAGS:
-                    scheduled[Path(words[words.index("--settings") + 1])] = scheduler, words
+                    scheduled[Path(words[words.index("--settings") + 1])] = scheduler, entry
     found = []
     for file in dict.fromkeys([*scheduled, *nightly.saved_jobs(config)]):
         try:
@@ -44,7 +45,7 @@ def installed_jobs(config: Config, problems: list[Problem]) -> list[Installed]:
                 )
             continue
         if file in scheduled and job.variables.get("HOME") == str(config.user_home):
-            found.append(Installed(job.as_scheduled(scheduled[file][1]), scheduled[file][0]))
+            found.append(Installed(job.as_scheduled(*scheduled[file][1]), scheduled[file][0]))
         elif file.parent == config.home:
             found.append(Installed(job, None))
     return found

@@ -49,7 +49,7 @@ class NightlyJob(NamedTuple):
     task: list[str]
     python: str = ""
     hour: int = 3
-    #: The folders that held sessions when it was saved.
+    #: The folders that held sessions when it was saved, and the one that it exports to.
     folders: list[str] = []  # noqa: RUF012
     #: When that was, in epoch seconds.
     saved_at: float = 0
@@ -94,16 +94,20 @@ class NightlyJob(NamedTuple):
         disk.private_folder(self.file.parent)
         disk.write(self.file, json.dumps(saved, indent=1).encode())
 
-    def as_scheduled(self, command: list[str]) -> "NightlyJob":
+    def as_scheduled(self, command: list[str], hour: int | None) -> "NightlyJob":
         """The scheduler has the last word on what runs, and format 1 saved none of it."""
         task = command[1 + len(PYTHON_FLAGS) :]
         at = task.index("--settings")
         task = [word for word in task[:at] + task[at + 2 :] if word not in ("--quiet", "--if-due")]
-        return self._replace(python=command[0], task=task)
+        return self._replace(python=command[0], task=task, hour=self.hour if hour is None else hour)
 
     @property
     def name(self) -> str:
         return self.file.stem.removesuffix("-printed").removeprefix(f"{DEFAULT_NAME}.")
+
+    @property
+    def home(self) -> Path:
+        return Path(self.variables["REPLAY_HOME"])
 
     @property
     def config(self) -> Config:
@@ -133,9 +137,7 @@ class NightlyJob(NamedTuple):
 
     def runs(self) -> list[Run]:
         """Oldest first, those before it was last installed too."""
-        return [
-            run for run in runs.load(Path(self.variables["REPLAY_HOME"])) if run.job == self.name
-        ]
+        return [run for run in runs.load(self.home) if run.job == self.name]
 
     def runs_since_saved(self) -> list[Run]:
         return [run for run in self.runs() if run.began.timestamp() >= int(self.saved_at)]
@@ -162,6 +164,8 @@ class NightlyJob(NamedTuple):
     def silent_days(self) -> int:
         """Since it last began a run. Few count as none."""
         latest = max([self.saved_at, *(run.began.timestamp() for run in self.runs())])
+        with suppress(OSError):  # all that earlier versions noted of a run
+            latest = max(latest, os.path.getmtime(self.home / "last-upload.json"))
         days = int(time.time() - latest) // 86_400
         return days if days >= SILENT_DAYS else 0
 

@@ -10,7 +10,7 @@ import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from replay.config import Config
 from replay.errors import ReplayError, UsageError, cause
@@ -19,6 +19,12 @@ from replay.schedule.nightly import NightlyJob
 
 PREFIX = "replay-"
 CRON_DAEMONS = ("cron", "crond", "cronie", "fcron", "dcron")
+
+
+class Entry(NamedTuple):
+    command: list[str]
+    #: None for one that is asked every hour.
+    hour: int | None
 
 
 class Scheduler(ABC):
@@ -39,7 +45,7 @@ class Scheduler(ABC):
         """False if no such job was there."""
 
     @abstractmethod
-    def commands(self) -> list[list[str]]:
+    def commands(self) -> list[Entry]:
         """Of the jobs of ours that it has."""
 
     def obstacle(self) -> str | None:
@@ -87,10 +93,13 @@ class Cron(Scheduler):
             self._save(_without(lines, name))
         return changed
 
-    def commands(self) -> list[list[str]]:
-        entry = re.compile(rf"\s*(?:@\w+|[^#\s]\S*(?:\s+\S+){{4}})\s+(.*) # {PREFIX}[\w-]+")
-        entries = filter(None, map(entry.fullmatch, self._lines()))
-        return [_words(found[1].replace(r"\%", "%")) for found in entries]
+    def commands(self) -> list[Entry]:
+        when = r"(?:@\w+|[^#\s]\S*\s+(?:(\d+)|\S+)(?:\s+\S+){3})"
+        entry = re.compile(rf"\s*{when}\s+(.*) # {PREFIX}[\w-]+")
+        return [
+            Entry(_words(found[2].replace(r"\%", "%")), int(found[1]) if found[1] else None)
+            for found in filter(None, map(entry.fullmatch, self._lines()))
+        ]
 
     def obstacle(self) -> str | None:
         import psutil
@@ -190,10 +199,17 @@ class Systemd(_Files):
             f"{unit}[Timer]\n{when}\n\n[Install]\nWantedBy=timers.target\n",
         ]
 
-    def commands(self) -> list[list[str]]:
-        texts = (path.read_text(errors="replace") for path in self._installed())
-        lines = (line for text in texts for line in re.findall(r"^ExecStart=(.*)", text, re.M))
-        return [_words(line.replace("%%", "%").replace("$$", "$")) for line in lines]
+    def commands(self) -> list[Entry]:
+        entries = []
+        for service in self._installed():
+            units = (service, service.with_suffix(".timer"))
+            text = "".join(unit.read_text(errors="replace") for unit in units if unit.exists())
+            if found := re.search(
+                r"^ExecStart=([^\n]*).*^OnCalendar=(?:\S+ (\d+):)?", text, re.M | re.S
+            ):
+                words = _words(found[1].replace("%%", "%").replace("$$", "$"))
+                entries.append(Entry(words, int(found[2]) if found[2] else None))
+        return entries
 
     def obstacle(self) -> str | None:
         if missing := super().obstacle():
@@ -234,11 +250,13 @@ class Launchd(_Files):
         }
         return [plistlib.dumps(agent).decode()]
 
-    def commands(self) -> list[list[str]]:
+    def commands(self) -> list[Entry]:
         found = []
         for path in self._installed():
             with suppress(Exception):  # plistlib names no errors of its own
-                found.append([*map(str, plistlib.loads(path.read_bytes())["ProgramArguments"])])
+                agent = plistlib.loads(path.read_bytes())
+                hour = int(agent["StartCalendarInterval"]["Hour"])
+                found.append(Entry([*map(str, agent["ProgramArguments"])], hour))
         return found
 
     def start(self, name: str) -> None:

@@ -9,10 +9,12 @@ from replay.agents.folders import Places
 from replay.errors import UsageError, cause
 
 JOURNAL_SUFFIX = ".journal"
+#: An export job leaves it in its folder, to tell that from the empty place where it was mounted.
+MARKER = ".replay-bundles"
 SESSION_HEADER = re.compile(rb'"type"\s*:\s*"session"')
 _CWD = re.compile(rb'"cwd"\s*:\s*("(?:[^"\\]|\\.)*")')
 _OURS = (".jsonl", ".jsonl.gz", ".parquet", JOURNAL_SUFFIX)
-_BYPRODUCTS = (".tmp", ".lock", ".bak", ".md", ".log", ".gitkeep", ".DS_Store")
+_BYPRODUCTS = (".tmp", ".lock", ".bak", ".md", ".log", ".gitkeep", ".DS_Store", MARKER)
 
 
 def is_url(path: str) -> bool:
@@ -29,18 +31,28 @@ def size_of(stamp: str) -> int:
     return int(stamp.partition(":")[0])
 
 
+def modified_at(stamp: str) -> int:
+    """In epoch milliseconds, or 0 where a store does not say."""
+    nanoseconds = stamp.split(":")[1]
+    return int(nanoseconds) // 10**6 if nanoseconds.isdecimal() else 0
+
+
 def storable(path: str) -> str:
     """A file's name need not be UTF-8, but SQLite and Parquet text must."""
     return path if path.isascii() else path.encode(errors="backslashreplace").decode()
 
 
+def without_credentials(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if re.match(r"[^/]*:[^?]*@", rest):
+        raise UsageError(f"a {scheme}:// URL must not hold credentials. Set them as variables")
+    return url
+
+
 def resolved(path: str) -> str:
     """A PATH that the user gave, checked and made absolute."""
     if is_url(path):
-        scheme, _, rest = path.partition("://")
-        if ":" in rest.partition("/")[0].rpartition("@")[0]:
-            raise UsageError(f"a {scheme}:// PATH must not hold credentials. Set them as variables")
-        return path
+        return without_credentials(path)
     if not os.path.exists(path):
         raise UsageError(f"{path}: no such file or folder")
     if not (os.path.isfile(path) or os.path.isdir(path)):

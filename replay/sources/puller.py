@@ -215,7 +215,7 @@ class Puller:
 
     def _texts(self, messages: list[Message]) -> dict[str, Any]:
         """The UTF-8 size of each message's text blocks, and their text if content is kept."""
-        texts = list(map(_text_of, messages))
+        texts = list(map(text_of, messages))
         sizes = [
             message.text_bytes or len(text if text.isascii() else text.encode())
             for message, text in zip(messages, texts, strict=True)
@@ -231,7 +231,7 @@ class Puller:
         return self.keep(text) if self.keep and text else None
 
 
-def _text_of(message: Message) -> str:
+def text_of(message: Message) -> str:
     content = message.content
     if not isinstance(content, tuple):
         return content or ""
@@ -250,6 +250,7 @@ def _usage_columns(usages: list[Usage]) -> dict[str, Any]:
         "output_tokens": [usage.output for usage in usages],
         "cache_read_tokens": [usage.cache_read for usage in usages],
         "cache_write_tokens": [usage.cache_write for usage in usages],
+        "cache_write_1h_tokens": [u.cttl.one_hour if u.cttl else u.cache_write_1h for u in usages],
         "reasoning_tokens": [usage.reasoning_tokens or usage.reasoning for usage in usages],
         "stated_total": [usage.total_tokens or None for usage in usages],
         "orchestration_input": [more and more.input for more in beside],

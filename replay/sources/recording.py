@@ -38,7 +38,7 @@ def _begin(first: RawEvent, data: Payload, header: Entry, keep: KeepFor, puller:
 
 def _pull(seen: list[Seen], puller: Puller) -> None:
     lines = range(puller.next_line, puller.next_line + len(seen))
-    entries = [_as_entry(event, data) for event, data in seen]
+    entries = [as_entry(event, data) for event, data in seen]
     times = [milliseconds(e.timestamp) or s[0].time for e, s in zip(entries, seen, strict=True)]
     header = puller.headers[-1]
     puller.add(entries, [time / 1000 for time in times], AGENTS[header["agent"]])
@@ -66,7 +66,7 @@ def _pull(seen: list[Seen], puller: Puller) -> None:
     puller.add_results(ends)
 
 
-def _as_entry(event: RawEvent, data: Payload) -> Entry:
+def as_entry(event: RawEvent, data: Payload) -> Entry:
     if data.entry:
         return data.entry
     if data.model:

@@ -19,7 +19,7 @@ BATCH_EVENTS = 100_000
 SPAN_WEIGHT = 4
 #: Content makes an event about this many times larger.
 CONTENT_WEIGHT = 2
-_COPIES = typed(WHOLE, "copy family rules") | {"shows": FLAG}
+COPIES = typed(WHOLE, "copy family rules") | {"shows": FLAG}
 
 #: Parquet data, and the copies wanted from it.
 Extract = tuple[bytes, list[int]]
@@ -85,5 +85,5 @@ def _loaded(parts: Parts, group: list[Member]) -> Batch:
         list(dict.fromkeys(member.family for member in group)),
         extracts(of_bundles=False),
         extracts(of_bundles=True),
-        pl.DataFrame(copies, _COPIES, orient="row"),
+        pl.DataFrame(copies, COPIES, orient="row"),
     )

@@ -247,6 +247,13 @@ class Catalog:
         if self._db.execute(f"DELETE FROM copies WHERE {condition}", [value]).rowcount > 0:
             self._unlink_families()
 
+    def sources(self) -> list[tuple[str, str, str, list[str]]]:
+        rows = self._all(
+            "SELECT path, IFNULL(stamp, '0'), copies.form, GROUP_CONCAT(DISTINCT trace_id)"
+            " FROM copies JOIN files USING (path) WHERE copies.form != 'remains' GROUP BY path"
+        )
+        return [(path, stamp, form, traces.split(",")) for path, stamp, form, traces in rows]
+
     def has_bundles(self) -> bool:
         return bool(self._all("SELECT 1 FROM copies WHERE form = 'bundle' LIMIT 1"))
 

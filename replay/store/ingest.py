@@ -1,11 +1,12 @@
 """A worker's task: some files in, Parquet parts out."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import IO, Any
 
 import polars as pl
 
+from replay.config import Config
 from replay.model import ids, spans
 from replay.model.columns import filled_out, looked_up
 from replay.model.events import COLUMNS
@@ -15,8 +16,10 @@ from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
 from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
+from replay.sources.discovery import modified_at
 from replay.sources.files import SourceFile
 from replay.sources.puller import Puller
+from replay.store.batches import COPIES, Batch
 from replay.store.erasing import Rows, without_forgotten
 from replay.store.packing import Compression, pack
 from replay.store.records import Copy, FileResult, Part, id_of, unnamed
@@ -54,6 +57,22 @@ def ingest(
         events = normalize(puller.entries())
         parts.append(_packed_part(*_copies_of(events, puller.headers, origins), policy, "lz4"))
     return results, [part for part in parts if part.copies]
+
+
+def read_unstored(config: Config, files: list[tuple[str, str]], traces: Container[str]) -> Batch:
+    """These sessions with their redacted content, read from the files into memory alone."""
+    _, parts = ingest(ContentPolicy(config, with_content=True), files)
+    wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
+    events, bundled = (
+        [
+            (part.data, [c.id for c in own])
+            for part, own in wanted
+            if own and (own[0].form == "bundle") == is_bundle
+        ]
+        for is_bundle in (False, True)
+    )
+    copies = [(copy.id, 0, copy.rules, True) for _, own in wanted for copy in own]
+    return Batch([0], events, bundled, pl.DataFrame(copies, COPIES, orient="row"))
 
 
 def _packed_part(
@@ -156,7 +175,11 @@ def _packed(*ties: list[int] | None) -> bytes:
 def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) -> Iterator[Part]:
     from replay.formats.bundle import Bundle
 
-    for number, rows in enumerate(Bundle(file).parts()):
+    bundle = Bundle(file)
+    export = bundle.manifest.export if bundle.manifest else None
+    # Within a day, the file's own time has to tell.
+    exported = (export.day.toordinal() << 41) + modified_at(source.stamp) % 2**41 if export else 0
+    for number, rows in enumerate(bundle.parts()):
         sessions = rows.group_by("trace_id", maintain_order=True).agg(
             kin=col("linked_trace_id")
             .append(col("pool"))
@@ -184,6 +207,8 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
             for trace, kin, first, last, count, calls in sessions.iter_rows()
         ]
         copy_ids = {copy.trace_id: copy.id for copy in copies}
-        rows = rows.with_columns(copy=col("trace_id").replace_strict(copy_ids))
+        rows = rows.with_columns(
+            copy=col("trace_id").replace_strict(copy_ids), exported=pl.lit(exported, pl.Int64)
+        )
         # Packed tighter, as all parts stay in memory until the bundle has proved sound.
         yield _packed_part(spans.with_content_through(rows, gate), copies, policy, "zstd")

@@ -124,6 +124,10 @@ class Store:
         """Oldest first."""
         return self._catalog.families()
 
+    def sources(self) -> list[tuple[str, str, str, list[str]]]:
+        """Each file that is still there: its path, stamp and form, and its sessions' trace ids."""
+        return self._catalog.sources()
+
     def has_bundles(self) -> bool:
         return self._catalog.has_bundles()
 

@@ -105,5 +105,7 @@ class Where:
 def _matches(key: str, value: str, name: str) -> bool:
     if key == "session" and name and value.startswith(name):
         return True
+    if key in ("user", "repo"):
+        value, name = value.casefold(), name.casefold()
     last_part = re.split(r"[/\\]", value)[-1] if key in ("project", "repo") else value
     return bool(name) and (name.rstrip("/") in (value, last_part) or fnmatchcase(value, name))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import partial
 from pathlib import Path
 
 from replay.errors import UsageError, cause
@@ -37,13 +38,13 @@ def _text(file: Path) -> str:
 def _from_header_on(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The columns' names, and the numbered rows below. A title may stand above them."""
     for delimiter in _DELIMITERS:
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
-        )
-        for row in reader:
+        rows = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        top = rows(lines := io.StringIO(text, newline=""))
+        for row in top:
             if "user" in (cell.strip().lower() for cell in row):
-                rows = [(reader.line_num, [" ".join(cell.split()) for cell in r]) for r in reader]
-                return [*map(label_name, row)], rows
+                rest = rows(lines, strict=True)  # or an open quote would swallow all after it
+                cells = ([" ".join(cell.split()) for cell in each] for each in rest)
+                return [*map(label_name, row)], [(top.line_num + rest.line_num, c) for c in cells]
     raise ValueError("no row has a column named user")
 
 

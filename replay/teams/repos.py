@@ -93,10 +93,12 @@ def _checkouts_at(folder: str) -> Iterator[tuple[str, int, str]]:
 
 def repo_of(url: str) -> str:
     """`owner/name`, with no host and no credentials. A local path has no owner."""
+    if re.search(r"[?#;].*@", url):  # the end of a password, or of a token in a query
+        return ""
     remote = re.fullmatch(
         r"(?!file:)(?:[\w+]+://|(?=[^/\\]{2,}:))(?:.*@)?[^/:]*(?::\d+(?=/))?[:/]?(.*)", url
     )
-    path = re.split(r"[?#]", remote[1])[0] if remote else url
+    path = re.split(r"[?#;]", remote[1])[0] if remote else url
     parts = [
         part for part in re.split(r"[/\\]", path) if part not in ("", ".", "..", ".git", "_git")
     ]

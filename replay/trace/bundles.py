@@ -16,7 +16,8 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     if (spans["rules"] < 3).any():
         spans = _without_names_of_files(spans)
     spans = spans.with_columns(
-        col("cwd", "folders", "user", "repo", "labels").min().over("trace_id"),
+        col("cwd", "folders").min().over("trace_id"),
+        *(_as_last_exported(name) for name in ("user", "repo", "labels") if spans[name].count()),
         *(
             col(name).min().over("span_id")
             for name in ("branch", "local_branch")
@@ -32,6 +33,12 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
     spans = without(spans, repeats(spans, "response", *precedence)["row"])
     spans = spans.drop("session_start", "is_side_call")
     return _with_summaries_less_children(spans) if spans["stands_for"].count() else spans
+
+
+def _as_last_exported(name: str) -> pl.Expr:
+    """A later bundle corrects an earlier one, but does not take back what it leaves out."""
+    exported = pl.when(col(name).is_not_null()).then(col("exported").fill_null(0))
+    return pl.when(exported == exported.max()).then(name).min().over("trace_id")
 
 
 def _without_names_of_files(spans: pl.DataFrame) -> pl.DataFrame:

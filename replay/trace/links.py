@@ -51,7 +51,7 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
     tools = rebuilt.tools.with_columns(
         span_id=tool_id("suffix"), parent_span_id=pl.coalesce(tool_id("parent_suffix"), turn)
     )
-    roots = _linked(rebuilt.roots.with_columns(span_id=root), sessions, tools)
+    roots = _linked(rebuilt.roots.with_columns(span_id=root), tools)
     return Rebuilt(sessions, roots, prompts, turns, calls, tools)
 
 
@@ -66,11 +66,7 @@ def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _linked(roots: pl.DataFrame, sessions: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
-    """A subagent's root links to its parent, and to the tool call that started it."""
-    parent = pl.when("subagent").then("parent")
-    return filled_out(roots, {"spawner": ROW}).with_columns(
-        linked_span_id=of_row(tools, "span_id", "spawner"),
-        linked_trace_id=of_row(sessions, "trace_id", parent),
-        parent_session_id=of_row(sessions, "session_id", parent),
-    )
+def _linked(roots: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
+    """A subagent's root links to the tool call that started it."""
+    roots = filled_out(roots, {"spawner": ROW})
+    return roots.with_columns(linked_span_id=of_row(tools, "span_id", "spawner"))

@@ -14,7 +14,16 @@ SIDE_KEY = [*EVENT_KEY, "purpose", "share"]
 #: Guards against two sessions' own events that happen to share a millisecond.
 _LIKENESS = ("size", "output_tokens", "response_id", "tool")
 #: What was billed comes whole from one copy.
-_BILLING = ("provider", "model", "fingerprint", "tie", "reasoning_tokens", *TOKENS, *COSTS)
+_BILLING = (
+    "provider",
+    "model",
+    "fingerprint",
+    "tie",
+    "reasoning_tokens",
+    "cache_write_1h_tokens",
+    *TOKENS,
+    *COSTS,
+)
 
 
 def holders_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:

@@ -22,7 +22,15 @@ _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SC
 _ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
 #: What a reply's turn must not repeat.
 _CHAT_ALONE = (
-    *(*TOKENS, *COSTS, "reasoning_tokens", "ttft_ms", "http_status", "api"),
+    *(
+        *TOKENS,
+        *COSTS,
+        "reasoning_tokens",
+        "cache_write_1h_tokens",
+        "ttft_ms",
+        "http_status",
+        "api",
+    ),
     *(
         "response_model",
         "response_id",

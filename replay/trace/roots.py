@@ -50,7 +50,11 @@ def roots_of(
         .agg(tool_count=pl.len(), tool_error_count=pl.sum("failed"))
     )
     of_unmetered = unmetered.lazy().group_by("session").agg(unmetered_times=pl.col("stamp").sort())
-    roots = sessions.lazy().drop("parent_session_id")
+    parent = pl.when("subagent").then("parent")
+    roots = sessions.lazy().with_columns(
+        linked_trace_id=pl.col("trace_id").gather(parent),
+        parent_session_id=pl.col("session_id").gather(parent),
+    )
     for summary in (of_prompts, of_calls, of_tools, of_unmetered):
         roots = roots.join(summary, on="session", how="left", maintain_order="left")
     counts = pl.col("^.*_count$", "session_input_tokens", "session_output_tokens")
