@@ -27,6 +27,8 @@ integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.d
 	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --noUncheckedIndexedAccess \
 		--skipLibCheck --module nodenext --target es2022 \
 		--types node --typeRoots $(TOOLS)/pi/node_modules/@types replay/recorder/recorder.ts
+	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --allowJs --checkJs \
+		--skipLibCheck --target es2022 --typeRoots none replay/render/viewer/*.js
 	$(ISOLATE) $(BIN)/pytest -n 2 --dist loadfile tests/integration
 
 # Needs npm. BENCH takes the flags of `python -m bench --help`.

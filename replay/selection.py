@@ -51,8 +51,18 @@ class Selection(NamedTuple):
         return self.moment(round(time.time() * 1000)).date()
 
     def this_month(self) -> "Selection":
-        first = self.today().replace(day=1)
-        return self._between(first, _months_later(first, 1))
+        return self.month_of(self.today())
+
+    def month_of(self, day: date) -> "Selection":
+        return self.between(first := day.replace(day=1), _months_later(first, 1))
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.start) or self.end < END_OF_TIME
+
+    def dates(self) -> tuple[date, date]:
+        """The first day and the last, of a period that has both ends."""
+        return self.moment(self.start).date(), self.moment(self.end - 1).date()
 
     def with_period_before(self) -> tuple["Selection", "Selection", Callable[[date], date]]:
         """This period with both its ends, the one before, and for a day of that its like in this.
@@ -65,16 +75,17 @@ class Selection(NamedTuple):
         is_open = last == self.today() and (self.end >= self.this_month().end)
         if first.day == 1 and (end.day == 1 or (is_open and first == last.replace(day=1))):
             months = (last.year - first.year) * 12 + last.month - first.month + 1
-            before = self._between(_months_later(first, -months), first)
-            return self._between(first, end), before, lambda day: _months_later(day, months)
+            before = self.between(_months_later(first, -months), first)
+            return self.between(first, end), before, lambda day: _months_later(day, months)
         length = max(end - first, timedelta(1))
         return (
-            self._between(first, end),
-            self._between(first - length, first),
+            self.between(first, end),
+            self.between(first - length, first),
             lambda day: day + length,
         )
 
-    def _between(self, first: date, end: date) -> "Selection":
+    def between(self, first: date, end: date) -> "Selection":
+        """`end` is the day after the last."""
         return self._replace(start=midnight(first, self.zone), end=midnight(end, self.zone))
 
     def days(self) -> tuple[date | None, date]:

@@ -14,7 +14,7 @@ from replay.output import check_output, open_output
 from replay.render import reports
 from replay.rollup.fields import Row
 from replay.rollup.health import Health
-from replay.rollup.listing import short_ids
+from replay.rollup.listing import LASTING_ID, short_ids
 from replay.rollup.reporter import Reporter
 from replay.rollup.usage import Budget, Usage, parse_keys
 from replay.rollup.waste import Waste
@@ -22,8 +22,6 @@ from replay.rollup.waste import Waste
 _FORMATS = ("table", "json", "csv", "parquet", "html")
 #: Each has a flag of its own, short for `--where`.
 FILTER_KEYS = ("session", "project", "model", "provider", "tool", "purpose")
-#: A shorter id may soon be another session's too.
-MIN_ID = 8
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -87,7 +85,7 @@ def _rendered(
     if args.format == "html":
         from replay.render.page import page
 
-        return page(reporter, by or ("day",)).encode()
+        return page(reporter).encode()
     ask = reporter.health if args.errors else reporter.waste if args.waste else reporter.usage
     result = ask(*by, sort=args.sort, top=args.top, compare=args.compare)
     usage = result if isinstance(result, Usage) else result.usage
@@ -133,7 +131,7 @@ def _as_data(
 
 
 def _opener(reporter: Reporter, args: Namespace) -> Callable[[Row], str]:
-    ids = short_ids(reporter.query.sessions, MIN_ID)
+    ids = short_ids(reporter.query.sessions, LASTING_ID)
 
     def command(row: Row) -> str:
         prompt = ["--prompt", str(row["prompt_index"])] if row.get("prompt_index") else []

@@ -1,10 +1,12 @@
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from replay import api
 from replay.cli import arguments, console
 from replay.errors import UsageError
+from replay.output import check_output, open_output
 
 if TYPE_CHECKING:
     from replay.rollup.reporter import Reporter
@@ -25,7 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", type=int, metavar="N", help="this prompt alone, in full")
     parser.add_argument("--all", action="store_true", help="fold nothing, however long")
     arguments.add_reading(parser)
+    arguments.add_prices(parser)
     arguments.add_format(parser, "text", "json")
+    parser.add_argument("-o", "--output", metavar="FILE.html", help="write it as a page instead")
 
 
 def run(args: Namespace) -> int:
@@ -43,16 +47,30 @@ def run(args: Namespace) -> int:
         *filter(None, [file]),
         *([beside] if beside and os.path.isdir(beside) else []),
     ]
-    with_text = arguments.may_print_text(args)
-    with api.reporting(*paths, **arguments.options(args)) as reporter:
+    with_text = args.with_content if args.output else arguments.may_print_text(args)
+    if args.output:
+        check_output(args.output)
+        if not args.output.lower().endswith((".html", ".htm")):
+            raise UsageError("show writes a page, whose name ends in .html. For text, use >")
+    with api.reporting(*paths, **arguments.prices(args), **arguments.options(args)) as reporter:
         code = console.tell_intake(reporter.intake)
         if not reporter.intake.has_sessions:
             return code
         tree = reporter.tree(_session_in(reporter, file) if file else args.session, with_text)
+        if args.output:
+            from replay.render.page import page
+
+            with open_output(Path(args.output)) as written:
+                written.write(page(reporter, tree).encode())
+            return code
     node = tree.root if args.prompt is None else _prompt(tree, args.prompt)
     if args.format == "json":
         facts = {"session": tree.session_id, **tree._asdict(), "root": node.as_data()}
-        print(console.as_json({key: value for key, value in facts.items() if key != "session_id"}))
+        print(
+            console.as_json(
+                {key: value for key, value in facts.items() if key not in ("session_id", "rows")}
+            )
+        )
     else:
         in_full = node is not tree.root
         lines = folding.lines(node, None if args.all or in_full else MAX_LINES)

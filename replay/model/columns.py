@@ -35,3 +35,15 @@ def earlier_alike(rows: pl.DataFrame, *keys: str) -> pl.Series:
     if rows.select(pl.struct(keys).hash().n_unique()).item() == rows.height:
         return pl.zeros(rows.height, WHOLE, eager=True)
     return rows.select(pl.int_range(pl.len()).over(keys)).to_series()
+
+
+def tops(above: pl.Series) -> pl.Series:
+    """For each row, where going up ends. Null is a top, and so is each row of a circle."""
+    own = pl.int_range(len(above), dtype=ROW, eager=True)
+    found = above.fill_null(own)
+    for _ in range(len(above).bit_length()):
+        if (higher := found[found]).equals(found):
+            break
+        found = higher
+    in_circles = found.filter(above[found].is_not_null()).unique()
+    return tops(above.clone().scatter(in_circles, None)) if len(in_circles) else found

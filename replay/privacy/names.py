@@ -64,7 +64,7 @@ def _gated(spans: pl.DataFrame, name: str, gate: Gate) -> pl.Series | pl.Expr:
         unfit = [text for text in chosen if _fit(text, _NAME, gate) != text]
         return pl.when(col(name).is_in(unfit)).then(_SESSION_IDS[name]).otherwise(name).alias(name)
     if name in _MODELS:
-        return _each(column, lambda text: _fit(_last_part(text), _MODEL, gate) or INVALID_MODEL)
+        return _each(column, lambda text: _fit(last_part(text), _MODEL, gate) or INVALID_MODEL)
     invalid = INVALID_TOOL if name == "tool" else INVALID_NAME
     shape = _PLACE if name in ("repo", "branch") else _NAME
     return _each(column, lambda text: _fit(text, shape, gate) or invalid)
@@ -74,7 +74,7 @@ def _fit(text: str, shape: str, gate: Gate) -> str | None:
     return gate.name(text) if re.fullmatch(shape, text) else None
 
 
-def _last_part(model: str) -> str:
+def last_part(model: str) -> str:
     """Of a path, a URL or an ARN, whose other parts name a person or an account."""
     if not _PATH.search(model):
         return model

@@ -1,85 +1,164 @@
-"""The report as one HTML file that asks for nothing from the network."""
+"""The report as one HTML file that asks for nothing from the network. `viewer/` is its program."""
 
-from collections import Counter
+import json
+import os
+import re
+from collections.abc import Iterator
 from datetime import date, timedelta
+from importlib import resources
 
 import jinja2
 
 from replay import __version__
-from replay.render import charts, reports, story, text
-from replay.rollup import folding
-from replay.rollup.fields import Row, periods_of
+from replay.render import outlines
+from replay.render.text import plural
+from replay.rollup.cube import DIMENSIONS, UNITS_A_DOLLAR, Cube, cube
+from replay.rollup.fields import Row
 from replay.rollup.reporter import Reporter
-from replay.rollup.tree import trees
+from replay.rollup.tree import TEXTS, Tree
 
-MAX_TABLE_ROWS = 200
-WATERFALLS = 5
-WATERFALL_LINES = 60
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("replay.render", "."),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    undefined=jinja2.StrictUndefined,
+#: Mail servers commonly refuse more than 20 MB, and an attachment grows by a third.
+MAX_BYTES = 14_500_000
+MAX_PROBLEMS = 10
+#: In the order in which they need each other.
+SCRIPTS = (
+    "data",
+    "view",
+    "format",
+    "dom",
+    "table",
+    "chart",
+    "controls",
+    "sections",
+    "session",
+    "main",
 )
+_KEYS = ("model", "repo", "user", "agent", "project", "branch")
 
 
-def page(reporter: Reporter, by: tuple[str, ...]) -> str:
-    job, grouped = reporter.job, reporter.usage
-    days, failures = grouped("day", "model"), reporter.health()
-    tables = [grouped(*keys) for keys in dict.fromkeys([("model",), ("project",), by])]
-    for key in ("repo", "user", *sorted(reporter.query.labels)):
-        owners = grouped(key)
-        if any(row[key] for row in owners.rows) and by != (key,):
-            tables.insert(0, owners)
-    tables.append(grouped("session", "project"))
-    costliest = [row["trace_id"] for row in grouped("trace_id").rows[:WATERFALLS]]
-    failing = [row["trace_id"] for row in failures.sessions[:WATERFALLS]]
-    drawn = trees(job, costliest + failing)
-    return _TEMPLATES.get_template("page.html").render(
+def page(reporter: Reporter, session: Tree | None = None) -> str:
+    """Of all that the reporter covers, or of one session with its text, if that has any."""
+    query = reporter.query
+    found = cube(query, set(session.rows["trace_id"]) if session else ())
+    days, traces = _days(found), [*found.sessions]
+    labels = sorted(query.labels)
+    keys = [*_KEYS[:2], *labels, *_KEYS[2:]]
+    data: Row = {
+        "days": [*map(str, days)],
+        "periods": [[[*map(str, ends)] for ends in period] for period in found.periods],
+        "keys": keys,
+        "unitsADollar": UNITS_A_DOLLAR,
+        "sessions": _sessions(found, [key for key in keys if key not in DIMENSIONS]),
+        "facts": _facts(found, days, traces),
+        "opens": session and traces.index(session.trace_id),
+    }
+    packer = outlines.Packer(query, days, traces)
+    if session:
+        data["sessions"]["top"] = [data["opens"]] * len(traces)
+        data["trees"] = {data["opens"]: packer.with_text(session.rows)}
+    else:
+        room = MAX_BYTES - len(_as_json(data))
+        data["trees"] = packer.as_many_as_fit(_dearest_first(found), room)
+    viewer = resources.files(__package__) / "viewer"
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string((viewer / "page.html").read_text("utf-8")).render(
+        title=(session.title or f"Session {session.session_id}") if session else "Agent usage",
+        scope=[*_scope(reporter, found)],
+        warnings=[*_warnings(reporter, found, session)],
+        has_text=bool(session and (session.title or any(session.rows[t].count() for t in TEXTS))),
         version=__version__,
-        days=[row["day"] for row in days.rows],
-        total=days.total,
-        notes=[*reports.usage_notes(days)],
-        charts=_charts(days.rows) if days.rows else [],
-        tables=tables,
-        health=failures,
-        waterfalls={
-            "Costliest sessions": drawn[: len(costliest)],
-            "Failing sessions": drawn[len(costliest) :],
-        },
-        max_rows=MAX_TABLE_ROWS,
-        max_lines=WATERFALL_LINES,
-        moment=job.selection.moment,
-        text=text,
-        reports=reports,
-        story=story,
-        folding=folding,
+        style=(viewer / "page.css").read_text("utf-8"),
+        script="\n".join((viewer / f"{name}.js").read_text("utf-8") for name in SCRIPTS),
+        data=_as_json(data),
     )
 
 
-def _charts(rows: list[Row]) -> list[charts.Chart]:
-    first, last = (date.fromisoformat(rows[end]["day"]) for end in (0, -1))
-    days = [first + timedelta(offset) for offset in range((last - first).days + 1)]
-    unit = "day" if len(days) <= 92 else "week" if len(days) <= 730 else "month"
-    periods = list(dict.fromkeys(periods_of(day)[unit] for day in days))
-    rows = [
-        row
-        | {"period": periods_of(date.fromisoformat(row["day"]))[unit]}
-        | {"cost": row["cost"] + row.get("estimated_cost", 0)}
-        for row in rows
-    ]
+def _as_json(data: object) -> str:
+    """With no `<`, nothing in it can end its element."""
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
-    def rate(title: str, part: str, whole: str) -> charts.Chart:
-        sums: Counter[tuple[str, str]] = Counter()
-        for row in rows:
-            sums.update({(row["period"], field): row[field] for field in (part, whole)})
-        shares = [sums[at, part] / (sums[at, whole] or 1) for at in periods]
-        return charts.chart(f"{title} by {unit}", periods, {"": shares}, text.percent)
 
-    return [
-        charts.by_model(f"Spend by {unit}", rows, periods, "cost", text.money),
-        charts.by_model(f"Tokens by {unit}", rows, periods, "total_tokens", text.short),
-        rate("Provider error rate", "provider_errors", "model_calls"),
-        rate("Tool error rate", "tool_errors", "tool_calls"),
-    ]
+def _days(found: Cube) -> list[date]:
+    if not found.periods:
+        return []
+    first, last = found.periods[0].days
+    first = min(first, date.fromisoformat(min(row["day"] for row in found.rows)))
+    return [first + timedelta(offset) for offset in range((last - first).days + 1)]
+
+
+def _sessions(found: Cube, keys: list[str]) -> Row:
+    numbers = {trace: number for number, trace in enumerate(found.sessions)}
+    columns: Row = {
+        name: [row.get(name) for row in found.sessions.values()] for name in ("id", "session")
+    }
+    columns["keys"] = {key: [row.get(key) for row in found.sessions.values()] for key in keys}
+    return columns | {"top": [numbers[row["top"]] for row in found.sessions.values()]}
+
+
+def _facts(found: Cube, days: list[date], traces: list[str]) -> Row:
+    """By column. A name is a number in its column's list of names."""
+    rows = found.rows
+    day, session = ({str(value): n for n, value in enumerate(values)} for values in (days, traces))
+    names = {key: sorted({row[key] or "" for row in rows}) for key in DIMENSIONS[2:]}
+    numbers = {key: {name: n for n, name in enumerate(some)} for key, some in names.items()}
+    return {
+        "day": [day[row["day"]] for row in rows],
+        "session": [session[row["trace_id"]] for row in rows],
+        "names": names,
+        "named": {key: [numbers[key][row[key] or ""] for row in rows] for key in names},
+        "sums": {
+            name: [row[name] for row in rows] for name in [*next(iter(rows), ())][len(DIMENSIONS) :]
+        },
+    }
+
+
+def _in_range(found: Cube) -> list[Row]:
+    return [row for row in found.rows if row["day"] >= str(found.periods[0].days[0])]
+
+
+def _dearest_first(found: Cube) -> list[str]:
+    costs: dict[str, tuple[int, int]] = {}
+    for row in _in_range(found):
+        cost, tokens = costs.get(top := found.sessions[row["trace_id"]]["top"], (0, 0))
+        costs[top] = cost + row["cost"], tokens + row["tokens"]
+    return sorted(costs, key=costs.__getitem__, reverse=True)
+
+
+def _scope(reporter: Reporter, found: Cube) -> Iterator[str]:
+    job, prices = reporter.job, reporter.query.prices
+    days = found.periods[0].days if found.periods else job.selection.days()
+    if days[0]:
+        yield " to ".join(map(str, dict.fromkeys(days)))
+    if len(_in_range(found)) < len(found.rows):
+        yield "compared with {} to {}".format(*found.periods[0].before)
+    yield f"time zone {job.selection.zone_name}"
+    filters = job.where.names | ({"agent": [job.selection.agent]} if job.selection.agent else {})
+    for key, names in filters.items():
+        shown = map(_last_part, names) if key == "project" else names
+        yield f"only {key} {' or '.join(name or '(none)' for name in shown)}"
+    if prices:
+        yield (
+            "priced by a price file" if prices.for_all else "~ includes estimates from a price file"
+        )
+
+
+def _warnings(reporter: Reporter, found: Cube, session: Tree | None) -> Iterator[str]:
+    intake = reporter.intake
+    if problems := intake.problems:
+        named = (
+            _last_part(path) + mark + why
+            for path, mark, why in (p.partition(": ") for p in problems)
+        )
+        listed = "; ".join([*named][:MAX_PROBLEMS]) + "; and more" * (len(problems) > MAX_PROBLEMS)
+        files = plural(len(problems), "file")
+        yield f"These figures may be too low: {files} could not be read ({listed})."
+    if intake.lines_skipped:
+        yield f"Unreadable text was skipped on {plural(intake.lines_skipped, 'line')}."
+    if unpriced := sum(row["unpriced_tokens"] for row in _in_range(found)):
+        yield f"{unpriced:,} tokens are unpriced. A cost that leaves some out ends in +."
+    if session and session.no_text:
+        yield "Text is missing: its files are gone, or have none."
+
+
+def _last_part(path: str) -> str:
+    return os.path.basename(re.sub(r"[\\/]+", "/", path).partition("?")[0].rstrip("/"))

@@ -1,4 +1,4 @@
-"""The columns and wording of the reports, for the terminal and the page alike."""
+"""The columns and wording of the reports, for the terminal."""
 
 from collections.abc import Callable, Iterator, Sequence
 

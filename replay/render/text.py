@@ -92,7 +92,6 @@ def duration(milliseconds: float | None) -> str:
 
 class Column(NamedTuple):
     title: str
-    #: The row's field. A page sorts by it.
     field: str
     show: Callable[[Any], str] = name
     #: Where room is short, the columns with the highest go first. 0 never goes.

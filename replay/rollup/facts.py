@@ -35,6 +35,11 @@ purpose = pl.coalesce(
 )
 
 
+def with_report_keys(spans: pl.LazyFrame) -> pl.LazyFrame:
+    quarter = col("start") // fields.QUARTER_MS
+    return spans.with_columns(quarter=quarter, branch=table.known_branch, purpose=purpose)
+
+
 def facts(in_detail: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
     """Rows of `fields.columns`."""
     details = (*findings.COLUMNS, "error_kind", "incomplete", "ttft_ms") if in_detail else ()
@@ -62,11 +67,7 @@ def _with_measures(spans: pl.DataFrame, in_detail: bool) -> pl.LazyFrame:
         .with_columns(kind=pl.lit("unmetered"), purpose=pl.lit("compaction"))
     )
     parts = (part.drop("unmetered_times") for part in (rows.filter(~table.is_root), unmetered))
-    rows = pl.concat(parts).with_columns(
-        **_COUNTED,
-        quarter=col("start") // fields.QUARTER_MS,
-        branch=table.known_branch,
-        purpose=purpose,
+    rows = with_report_keys(pl.concat(parts).with_columns(**_COUNTED)).with_columns(
         priced=(table.total_tokens == 0) | (col("cost") > 0).fill_null(False),
         picodollars=table.picodollars,
         read_picodollars=(col("cost_cache_read") * 1e12).round(),
@@ -76,6 +77,10 @@ def _with_measures(spans: pl.DataFrame, in_detail: bool) -> pl.LazyFrame:
         return rows
     took, replied = col("end") - col("start"), col("model_calls") & ~_failed & ~col("aborted")
     return rows.with_columns(
+        # Only findings are told by prompt, and all else would multiply the rows.
+        prompt_index=pl.when(col("miss").is_not_null() | col("loops") | col("recovers")).then(
+            "prompt_index"
+        ),
         failed=col("provider_errors"),
         aborted=col("aborts"),
         lost_ms=took * (col("provider_errors") | col("tool_errors")),

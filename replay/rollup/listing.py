@@ -1,7 +1,7 @@
 """Sessions with their subagents folded in, and the ids by which `show` finds them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from replay.errors import UsageError
@@ -14,6 +14,8 @@ from replay.selection import END_OF_TIME
 from replay.teams.attribution import Keys
 
 MIN_TRACE_PREFIX = 8
+#: A shorter id may soon be another session's too.
+LASTING_ID = 8
 MAX_CANDIDATES = 20
 
 
@@ -79,6 +81,14 @@ def listing(
     return Listing(kept, len(rows) - len(kept), len(without_text))
 
 
+def tops(query: Query) -> dict[str, str]:
+    """For each trace id, that of the session which it is folded into."""
+    ever = query.job.selection._replace(start=0, end=END_OF_TIME)
+    rows = query.rows({"parent": "MAX(parent)"}, ["trace_id"], period=ever, is_filtered=False)
+    own = {row["trace_id"]: row for row in rows}
+    return {trace: _top(trace, own) for trace in own}
+
+
 def _top(trace: str, own: Mapping[str, Row]) -> str:
     """In a circle of parents, the least."""
     way = [trace]
@@ -127,8 +137,6 @@ def find_session(query: Query, wanted: str) -> str:
     return str(matches[0])
 
 
-def families_of(job: Job, traces: Sequence[str]) -> list[int]:
+def family_of(job: Job, trace: str) -> int:
     with cached_facts(job) as db:
-        pairs = db.execute("SELECT DISTINCT trace_id, family FROM facts").fetchall()
-    wanted = set(traces)
-    return list(dict.fromkeys(family for trace, family in pairs if trace in wanted))
+        return int(db.execute("SELECT family FROM facts WHERE trace_id = ?", [trace]).fetchone()[0])

@@ -66,6 +66,12 @@ class Query:
     def filters(self) -> Mapping[str, Sequence[str | int]]:
         return resolve_filters(self.job, self.sessions if self.job.where.session_keys else {})
 
+    def caching_models(self) -> list[tuple[str | None, str | None]]:
+        with cached_facts(self.job) as db:
+            return db.execute(
+                "SELECT DISTINCT provider, model FROM facts WHERE cache_read_tokens"
+            ).fetchall()
+
     def rows(
         self,
         wanted: Mapping[str, str],

@@ -54,9 +54,9 @@ class Reporter:
 
     def tree(self, session: str, with_text: bool = False) -> "Tree":
         """`session` is a unique prefix of an id, or `last`."""
-        from replay.rollup.tree import trees
+        from replay.rollup.tree import tree
 
-        return trees(self.job, [listing.find_session(self.query, session)], with_text)[0]
+        return tree(self.query, listing.find_session(self.query, session), with_text)
 
     def _layout(
         self, by: Sequence[str], sort: str | None, top: int | None, compare: bool

@@ -7,7 +7,7 @@ under its host, or else is the root of a trace. Columns of row numbers stand for
 import polars as pl
 
 from replay.model import spans as table
-from replay.model.columns import ROW, filled_out, looked_up, of_row
+from replay.model.columns import filled_out, looked_up, of_row, tops
 
 col = pl.col
 #: What a prompt tells of its session, whose own span is not sent.
@@ -53,18 +53,6 @@ def shaped(spans: pl.DataFrame, sent: pl.DataFrame, by_prompt: bool) -> pl.DataF
     return spans.with_columns(*view, *facts)
 
 
-def _tops(above: pl.Series) -> pl.Series:
-    """For each row, where going up ends. Null is a top, and so is each row of a circle."""
-    own = pl.int_range(len(above), dtype=ROW, eager=True)
-    tops = above.fill_null(own)
-    for _ in range(len(above).bit_length()):
-        if (higher := tops[tops]).equals(tops):
-            break
-        tops = higher
-    in_circles = tops.filter(above[tops].is_not_null()).unique()
-    return _tops(above.clone().scatter(in_circles, None)) if len(in_circles) else tops
-
-
 def _sessions(
     spans: pl.DataFrame, rows: pl.DataFrame, sent: pl.DataFrame, by_prompt: bool
 ) -> pl.DataFrame:
@@ -75,7 +63,7 @@ def _sessions(
     sessions = sessions.unique("trace_id", keep="first", maintain_order=True)
     parents = sessions.select(linked_trace_id="trace_id", parent=pl.row_index())
     sessions = looked_up(sessions, parents, "linked_trace_id")
-    sessions = sessions.with_columns(top=_tops(sessions["parent"]))
+    sessions = sessions.with_columns(top=tops(sessions["parent"]))
     shape = pl.coalesce(
         pl.when(col("trace_id").is_in(rows.drop_nulls("sent_in")["trace_id"].implode())).then(True),
         pl.when(col("trace_id").is_in(sent["sent_in"].unique().implode())).then(False),
@@ -92,7 +80,7 @@ def _row_of(rows: pl.DataFrame, span_ids: pl.Series) -> pl.Series:
 
 
 def _with_units(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.with_columns(unit=_tops(_row_of(rows, rows["parent_span_id"])))
+    return rows.with_columns(unit=tops(_row_of(rows, rows["parent_span_id"])))
 
 
 def _prompt_at(rows: pl.DataFrame, moments: pl.DataFrame) -> pl.DataFrame:
@@ -151,7 +139,7 @@ def _placed(rows: pl.DataFrame) -> pl.DataFrame:
         .otherwise(trace.str.head(16))
     )
     return (
-        rows.with_columns(top=_tops(rows.select(above).to_series()))
+        rows.with_columns(top=tops(rows.select(above).to_series()))
         .with_columns(
             prompt_trace_id=pl.coalesce("sent_in", "own_trace_id").gather("top"),
             final_in_trace=col("final") & col("final").gather("top"),
