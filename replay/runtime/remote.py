@@ -14,10 +14,16 @@ from pyarrow import fs
 from replay.errors import ReplayError, TryLater, UsageError
 
 _URL = re.compile(r"(?P<root>[^:]+://[^/?]*)(?P<key>[^?]*)(?P<query>.*)", re.DOTALL)
+#: pyarrow raises a bare `OSError`, so only the text tells a failure that may pass.
 _PASSING = re.compile(
-    r"NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|curlCode|timed? ?out",
+    r"NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|curlCode"  # S3
+    r"|Status\(UNAVAILABLE"  # GCS
+    r"|Fail to get a new connection|ServerBusy"  # Azure
+    r"|timed? ?out",
     re.IGNORECASE,
 )
+#: GCS's client would retry for 15 minutes, in silence.
+_GCS_RETRY = "retry_limit_seconds=60"
 
 
 def walk(url: str) -> Iterator[tuple[str, str]]:
@@ -48,7 +54,7 @@ def open_object(url: str) -> Iterator[IO[bytes]]:
 
 
 def is_folder(url: str) -> bool:
-    """By its last slash, or by what is there."""
+    """Whether the URL names a prefix: by its last slash, or by what is there."""
     if url.partition("?")[0].endswith("/"):
         return True
     with suppress(OSError):  # it may be a bucket that we can only write to
@@ -63,7 +69,7 @@ def below(url: str, name: str) -> str:
 
 
 def put(source: Path, url: str) -> None:
-    """It appears whole or not at all.
+    """Copies a file to `url`, where it appears whole or not at all.
 
     Closing a stream publishes what it has had so far, so the copy is one call that no signal
     breaks into. Other stores than S3 and GCS show a file while it is written.
@@ -77,11 +83,17 @@ def put(source: Path, url: str) -> None:
 
 
 def _locate(url: str) -> tuple[Any, str]:
+    """The URL's file system, and its path there."""
     parts = _URL.fullmatch(url)
     if not parts:
         raise UsageError(f"{url}: not a URL")
-    system, bucket = _file_system(parts["root"] + "/" + parts["query"])
-    return system, bucket.rstrip("/") + parts["key"].rstrip("/").replace("\0", "?")
+    query = parts["query"]
+    if url.startswith(("gs:", "gcs:")) and "retry_limit_seconds=" not in query:
+        query += ("&" if query else "?") + _GCS_RETRY
+    system, bucket = _file_system(parts["root"] + "/" + query)
+    # An Azure account has no bucket: its container is the key's first part, with no slash before.
+    key = parts["key"] if bucket else parts["key"].removeprefix("/")
+    return system, bucket.rstrip("/") + key.rstrip("/").replace("\0", "?")
 
 
 @cache

@@ -163,6 +163,15 @@ def test_what_cannot_be_reached_is_told(archive, machine):
     assert "hunter2" not in machine.run("report", "s3://me:hunter2@archive", code=2).stderr
 
 
+def test_an_unreachable_gcs_or_azure_store_means_try_later(machine):
+    nobody = f"127.0.0.1:{free_port()}"
+    gcs = f"endpoint_override={nobody}&scheme=http&retry_limit_seconds=1"
+    machine.run("report", f"gs://anonymous@archive/dev?{gcs}", code=75)
+    azure = f"abfs://acme@{nobody}/archive/dev?enable_tls=false&credential_kind=anonymous"
+    # The container is the first part of the path, which an empty one would hide.
+    assert f"{nobody}/acme/archive'" in machine.run("report", azure, code=75).stderr
+
+
 def test_denied_access_needs_a_person(archive, new_machine):
     machine = new_machine(denying := Backend())
     denying.RequestHandlerClass = type(
