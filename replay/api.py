@@ -57,13 +57,18 @@ Keys = str | Sequence[str]
 class Layout(TypedDict, total=False):
     """How a report's rows are ordered, cut and compared."""
 
+    #: A field of the rows, or `cost`, `tokens`, `calls`, `errors` or `waste`.
     sort: str | None
+    #: Keeps this many rows.
     top: int | None
+    #: Adds `previous_*` fields, for the period before.
     compare: bool
 
 
 class ReportOptions(Options, Layout, total=False):
+    #: A price table in LiteLLM's format, for the calls that have no recorded cost.
     prices: AnyPath | None
+    #: Applies that table to every call that it knows.
     reprice: bool
 
 
@@ -74,7 +79,11 @@ def reporting(
     reprice: bool = False,
     **options: Unpack[Options],
 ) -> Iterator[Reporter]:
-    """For several questions of one snapshot. What could not be read is in its `intake`."""
+    """Opens a `Reporter`, for several questions of one snapshot.
+
+    `prices` and `reprice` are as in `ReportOptions`. What could not be read is in the reporter's
+    `intake`, and raises nothing.
+    """
     if reprice and not prices:
         raise UsageError("--reprice needs --prices FILE")
     expanded = _config_in(options).expanded
@@ -85,7 +94,7 @@ def reporting(
 
 
 def rollup(*paths: AnyPath, by: Keys = "day", **options: Unpack[ReportOptions]) -> "pl.DataFrame":
-    """The rows of `replay report`."""
+    """The rows of `replay report`: usage and cost for each value of the keys in `by`."""
     with _whole_report(paths, options) as (reporter, layout):
         return reporter.usage(*parse_keys(by), **layout).frame()
 
@@ -96,13 +105,13 @@ def sessions(*paths: AnyPath, **options: Unpack[ReportOptions]) -> "pl.DataFrame
 
 
 def errors(*paths: AnyPath, by: Keys = (), **options: Unpack[ReportOptions]) -> "pl.DataFrame":
-    """The rows of `replay report --errors`: by these keys, or else told apart by `section`."""
+    """The rows of `replay report --errors`: by the keys in `by`, or else by `section`."""
     with _whole_report(paths, options) as (reporter, layout):
         return reporter.health(*parse_keys(by), **layout).frame()
 
 
 def waste(*paths: AnyPath, by: Keys = (), **options: Unpack[ReportOptions]) -> "pl.DataFrame":
-    """The rows of `replay report --waste`. With no keys, one row has the totals."""
+    """The rows of `replay report --waste`, by the keys in `by`. With none, one row of totals."""
     with _whole_report(paths, options) as (reporter, layout):
         return reporter.waste(*parse_keys(by), **layout).usage.frame()
 
@@ -110,7 +119,11 @@ def waste(*paths: AnyPath, by: Keys = (), **options: Unpack[ReportOptions]) -> "
 def list_sessions(
     *paths: AnyPath, grep: str | None = None, **options: Unpack[ReportOptions]
 ) -> "pl.DataFrame":
-    """The rows of `replay list`. Titles and matching lines come only `with_content`."""
+    """The rows of `replay list`: one for each session, with its subagents folded in.
+
+    `grep` keeps the sessions in which that text was said, in any letter case. Titles and matching
+    lines come only `with_content`.
+    """
     import polars as pl
 
     with _whole_report(paths, options) as (reporter, layout):
@@ -120,7 +133,10 @@ def list_sessions(
 
 
 def show(session: str, *paths: AnyPath, **options: Unpack[Options]) -> "Tree":
-    """One session by a unique prefix of its id, or `last`. Text comes only `with_content`."""
+    """The tree of one session, as `replay show` prints it.
+
+    `session` is a unique prefix of its id, or `last`. Text comes only `with_content`.
+    """
     with reporting(*paths, **options) as reporter:
         return reporter.tree(session, options.get("with_content", False))
 
@@ -168,7 +184,22 @@ def upload(
     set_aside: str | None = None,
     **options: Unpack[Options],
 ) -> "UploadResult":
-    """Sends what the destination lacks. Check the result's `exit_code` and `problems`."""
+    """Sends what the destination lacks. Check the result's `exit_code` and `problems`.
+
+    Args:
+        to: The backend: `futureagi`, `phoenix`, `mlflow`, `langfuse` or `otlp`.
+        destination: Names the ledger, in place of the backend's address and project.
+        traces: `session` or `prompt`: what one trace holds. The default is the backend's.
+        settle: Minutes of quiet after which a session's last prompt is final.
+        retry_for: Seconds for which a temporary failure is retried.
+        include_live: Also sends what Future AGI's live extension has traced.
+        same_account: Says that changed keys, or a changed address, lead to the same place.
+        dry_run: Counts by the ledger, and makes no request.
+        list_fields: In a dry run, fills the result's `fields` with every attribute.
+        resend: Sends everything again, which doubles totals where deliveries add up.
+        read_back: Whether to ask the backend what it has. None is as the ledger remembers.
+        set_aside: `resend` or `dismiss`, for the spans that earlier runs set aside.
+    """
     from replay.deliver import upload as uploading
 
     backend = backends.configured(to, _config_in(options))
@@ -204,13 +235,23 @@ def verify(
     same_account: bool = False,
     **options: Unpack[Options],
 ) -> "Verification":
-    """Asks the backend what it has stored, and with `repair` sends what is missing."""
+    """Asks the backend what it has stored, and with `repair` sends what is missing.
+
+    The other arguments are as for `upload`.
+    """
     from replay.deliver import verify as verifying
 
     backend = backends.configured(to, _config_in(options))
     verifying.require_readable(backend)
     traces = _one_of("traces", traces, TRACES_CHOICES)
-    how = UploadOptions(destination, traces, settle, retry_for, include_live, same_account)
+    how = UploadOptions(
+        destination=destination,
+        traces=traces,
+        settle=settle,
+        retry_for=retry_for,
+        include_live=include_live,
+        same_account=same_account,
+    )
     with _started(paths, options, "send" if repair else None) as job:
         return verifying.verify(job, backend, how, repair)
 
@@ -224,7 +265,16 @@ def export(
     settle: float = SETTLE_MINUTES,
     **options: Unpack[Options],
 ) -> "Export":
-    """Writes to a path or a URL. In a folder it picks a name. `otlp_json` is short for a format."""
+    """Writes the final spans to one file.
+
+    Args:
+        output: A path or a URL. In a folder, the file is given a name.
+        format: `bundle`, `otlp-json` or `parquet`. The default is a bundle, unless `output`
+            ends in `.parquet`.
+        otlp_json: Short for that format.
+        traces: For OTLP JSON, `session` or `prompt`: what one trace holds.
+        settle: Minutes of quiet after which a session's last prompt is final.
+    """
     from replay.deliver import export as exporting
 
     target = _config_in(options).expanded(os.fspath(output))
@@ -243,10 +293,12 @@ def inspect(
     list_fields: bool = True,
     **options: Unpack[Options],
 ) -> "Inspection":
-    """Checks bundles. A sender is overdue whose last export is over `silent_for` days old.
+    """Checks bundles, and lists who sent them. Check the result's `problems`.
 
-    With a `people` file only they can be, also by sending none.
-    Check the result's `problems`.
+    Args:
+        silent_for: A sender is overdue whose last export is over this many days old. With a
+            `people` file only those in it can be, also by sending none.
+        list_fields: Whether to list every attribute with its values, which takes longer.
     """
     from replay import inspection
     from replay.teams.people import read_people
@@ -271,7 +323,12 @@ def forget(
     confirm: "Callable[[Erasure], bool] | None" = None,
     **options: Unpack[Options],
 ) -> "Erasure":
-    """Erases content, or the sessions picked by `where` and `until`, unless `confirm` says no."""
+    """Erases the sessions picked by `where` and `until` from `REPLAY_HOME`.
+
+    Args:
+        content: Erases only their content, or all content if none are picked.
+        confirm: Is shown what would go, and returns whether to go on. Without it, all goes.
+    """
     from replay import forget as forgetting
 
     if unused := options.keys() - {"where", "until", "tz", "config", "watcher"}:
@@ -284,7 +341,7 @@ def forget(
 
 @contextmanager
 def _started(paths: Sequence[AnyPath], options: Options, purpose: Purpose) -> Iterator[Job]:
-    """A job by which whole sessions leave."""
+    """Starts a job by which whole sessions leave."""
     with start(paths, options, purpose) as job:
         job.where.require_whole_sessions()
         if not job.where.names.keys() <= set(KEYS):
@@ -294,7 +351,10 @@ def _started(paths: Sequence[AnyPath], options: Options, purpose: Purpose) -> It
 
 
 def _require_one_user(job: Job, options: Options) -> None:
-    """Among several people's sessions, those with no user are seldom all one person's."""
+    """Refuses `user` where it would mislabel sessions.
+
+    Among several people's sessions, those with no user are seldom all one person's.
+    """
     user = options.get("user")
     users = stated_users(job) if user and job.store.has_bundles() else set()
     if len(users - {None}) > 1 or (user and {user, None} <= users):
@@ -311,7 +371,7 @@ def _one_of(name: str, value: str | None, accepted: Sequence[str]) -> str | None
 
 
 def _config_in(options: Options) -> Config:
-    """This process's own is read only if the caller gave none."""
+    """The caller's config. Without one, this process's is read and put into `options`."""
     options["config"] = options.get("config") or Config()
     return options["config"]
 

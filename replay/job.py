@@ -37,27 +37,36 @@ AnyPath = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
-    """Named as the command line's flags are."""
+    """The keywords that all jobs take, named as the command line's flags are."""
 
+    #: The first and last day: a date, `2027-01-31`, `2027-01`, `today`, `yesterday` or `7d`.
     since: date | str | None
     until: date | str | None
+    #: `pi` or `omp`, for that agent's sessions alone.
     agent: str | None
+    #: The time zone of the days, such as `Europe/Paris`. The default is the local one.
     tz: str | None
+    #: Labels the sessions that have no user. It does not filter.
     user: str | None
-    #: As in `{"repo": "acme/*", "team": ["web", "payments"]}`.
+    #: Values or patterns to keep, as in `{"repo": "acme/*", "team": ["web", "payments"]}`.
     where: Typed | None
+    #: A CSV file of labels by user.
     people: AnyPath | None
+    #: Includes prompts, answers and tools' text, redacted.
     with_content: bool
+    #: The address of a Dask scheduler to run the batches on.
     scheduler: str | None
     #: The default reads this process's variables.
     config: Config
+    #: Is told of progress and notes. The default ignores them.
     watcher: Watcher
 
 
 class Job:
-    """Only a job whose purpose is to send spans leaves content in the store.
+    """One command's view of the sessions: a refreshed store, with the options to read it by.
 
-    With a `folder`, the job is on that store as it is, and reads no file.
+    Only a job whose purpose is to send spans leaves content in the store. With a `folder`, the job
+    is on that store as it is, and reads no file.
     """
 
     def __init__(
@@ -119,7 +128,10 @@ class Job:
         title: str = "Rebuilding",
         with_ids: bool = True,
     ) -> Iterator[tuple[list[int], Result]]:
-        """Rebuild batch by batch, oldest first. `work` runs where the batch does, so it pickles."""
+        """Rebuilds spans in batches, oldest first, and yields the families and `work`'s result.
+
+        `work` runs where the batch does, so it must pickle.
+        """
         if families is None:
             families = self.families()
         task = partial(_rebuild_then, work, horizon, with_ids)
@@ -130,7 +142,10 @@ class Job:
                 advance(len(done))
 
     def covered(self) -> list[Family]:
-        """A span may end after its family's last entry, so `--since` leaves a day to spare."""
+        """The families that may have spans in the selected days.
+
+        A span may end after its family's last entry, so `--since` leaves a day to spare.
+        """
         return [f for f in self.store.families() if f.last + DAY_MS >= self.selection.start]
 
     def families(self) -> list[int]:
@@ -144,7 +159,10 @@ class Job:
 
     @cached_property
     def attribution(self) -> Attribution:
-        """The config file's labels are for this machine's own sessions, as its user is."""
+        """What gives each session its user, repo and labels.
+
+        The config file's labels are for this machine's own sessions, as its user is.
+        """
         labels = {} if self._paths else self.config.labels
         return Attribution(self._repos(), self.user, labels, self.people)
 
@@ -153,7 +171,10 @@ class Job:
         return repos
 
     def _refreshed(self) -> Intake:
-        """Whether a session is excluded depends on its kin, so content is read only after them."""
+        """Reads the files that have changed, in two passes if content and `exclude` are both on.
+
+        Whether a session is excluded depends on its kin, so content is read only after them.
+        """
         policy = self.policy
         if not (policy.forms and self.config.exclude):
             return self._refresh(policy)
@@ -198,7 +219,10 @@ def start(paths: Iterable[AnyPath], options: Options, purpose: Purpose = None) -
 
 
 def _scratch_copy(store: Path, exits: ExitStack) -> Path:
-    """Its parts describe themselves, and so bring the sessions whose files are gone."""
+    """Copies a store's parts to a folder that goes with the job.
+
+    Its parts describe themselves, and so bring the sessions whose files are gone.
+    """
     import shutil
 
     scratch = exits.enter_context(leftovers.scratch_folder(store.parent))

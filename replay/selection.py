@@ -65,10 +65,10 @@ class Selection(NamedTuple):
         return self.moment(self.start).date(), self.moment(self.end - 1).date()
 
     def with_period_before(self) -> tuple["Selection", "Selection", Callable[[date], date]]:
-        """This period with both its ends, the one before, and for a day of that its like in this.
+        """This period, the one before it, and a function from that one's days to this one's.
 
-        Whole months go against as many months, also if the last is not over. With no first day, it
-        is the month of the last.
+        Whole months go against as many months, also if the last is not over. With no first day, the
+        period is the month of the last.
         """
         first, last = self.days()
         first, end = first or last.replace(day=1), last + timedelta(1)
@@ -85,11 +85,11 @@ class Selection(NamedTuple):
         )
 
     def between(self, first: date, end: date) -> "Selection":
-        """`end` is the day after the last."""
+        """This selection from `first` up to, and not including, the day `end`."""
         return self._replace(start=midnight(first, self.zone), end=midnight(end, self.zone))
 
     def days(self) -> tuple[date | None, date]:
-        """The first, if there is one, and the last, which is today at the latest."""
+        """The first day, if there is one, and the last, which is today at the latest."""
         last = self.moment(self.end - 1).date() if self.end < END_OF_TIME else date.max
         return self.moment(self.start).date() if self.start else None, min(last, self.today())
 
@@ -99,7 +99,7 @@ def midnight(day: date, zone: tzinfo | None) -> int:
 
 
 def _months_later(day: date, months: int) -> date:
-    """The same day of that month, or its last."""
+    """The same day so many months later, or that month's last."""
     year, month = divmod(day.year * 12 + day.month - 1 + months, 12)
     return date(year, month + 1, min(day.day, calendar.monthrange(year, month + 1)[1]))
 
@@ -126,7 +126,7 @@ def _zone(name: str) -> tzinfo:
 
 
 def _days(value: date | str, zone: tzinfo | None) -> tuple[date, date]:
-    """The first and the last of a month, or one day twice."""
+    """The days that a value names: the first and the last of a month, or one day twice."""
     if re.fullmatch(r"\d{4}-(0[1-9]|1[0-2])", str(value)):
         first = _day(f"{value}-01", zone)
         return first, _months_later(first, 1) - timedelta(1)

@@ -33,7 +33,10 @@ def parser_for(command: str) -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    """Only the chosen command is imported, which keeps start-up short."""
+    """Runs a command, and returns its exit code.
+
+    Only the chosen command is imported, which keeps start-up short.
+    """
     width = max(map(len, COMMANDS))
     listing = [f"  {name:<{width}}  {summary}" for name, summary in COMMANDS.items()]
     parser = argparse.ArgumentParser(
@@ -52,8 +55,9 @@ def main() -> int:
 
 
 def _end_gently_on_signals() -> None:
-    """The first lets requests under way get their replies. The second ends the run as a kill does.
+    """Sets up Ctrl-C, SIGTERM and SIGHUP to end the run in two steps.
 
+    The first lets requests under way get their replies. The second ends the run as a kill does.
     Raising again would break into the clearing up. A hang-up may come twice, and mean it once.
     """
     import signal

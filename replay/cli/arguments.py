@@ -64,7 +64,7 @@ def add_sources(parser: ArgumentParser) -> None:
 
 
 def add_sending(parser: ArgumentParser) -> None:
-    """For the commands by which spans leave the machine."""
+    """Adds the flags of the commands by which spans leave the machine."""
     add_sources(parser)
     add_content(parser)
     parser.add_argument(

@@ -29,7 +29,7 @@ def is_terminal() -> bool:
 
 
 def page(text: str) -> None:
-    """Through the user's pager, if it is longer than the terminal."""
+    """Prints the text, through the user's pager if it is longer than the terminal."""
     import shutil
 
     if is_terminal() and text.count("\n") + 3 > shutil.get_terminal_size().lines:
@@ -41,7 +41,7 @@ def page(text: str) -> None:
 
 
 def width() -> int | None:
-    """None for a pipe or a file, where nothing should be cut."""
+    """The terminal's columns. None for a pipe or a file, where nothing should be cut."""
     import shutil
 
     return shutil.get_terminal_size((80 if sys.stdout.isatty() else 0, 0)).columns or None
@@ -77,7 +77,7 @@ class Console(Watcher):
 
 
 def tell_intake(intake: "Intake", quiet: bool = False) -> int:
-    """Returns the exit code that reading alone calls for."""
+    """Prints what could not be read, and returns the exit code that this calls for."""
     if not quiet:
         if not intake.has_sessions:
             tell("No sessions found. Looked in:", *(f"  {folder}" for folder in intake.searched))

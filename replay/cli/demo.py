@@ -11,11 +11,11 @@ from replay.render.text import money, plural
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    """The demo takes no flags."""
 
 
 def samples() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """The folder of sample sessions: inside the package in a wheel, beside it in a checkout."""
     package = Path(replay.__file__).parent
     return next(
         p for p in (package / "sample_sessions", package.parent / "sample_sessions") if p.exists()

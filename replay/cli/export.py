@@ -34,7 +34,10 @@ def run(args: Namespace) -> int:
 
 
 def _export_as_job(args: Namespace, job: NightlyJob, config: Config) -> unattended.Outcome:
-    """A bundle that lacks a folder's sessions would look like a holiday, so none is written."""
+    """Runs the nightly export, unless one of its folders is missing.
+
+    A bundle that lacks a folder's sessions would look like a holiday, so none is written.
+    """
     if missing := job.missing_folders():
         raise TryLater(f"{missing[0]} is missing or empty. Is it mounted? Nothing was exported")
     args.output = args.output if is_url(args.output) else os.path.join(args.output, "")

@@ -74,7 +74,7 @@ def _overdue(sender: Sender) -> str:
 
 
 def _as_data(found: Inspection, problems: list[str]) -> dict[str, object]:
-    """`manifest` is that of the one bundle, if there is just one."""
+    """The JSON output. `manifest` is that of the one bundle, if there is just one."""
     bundles = [{"path": b.path, "manifest": msgspec.to_builtins(b.manifest)} for b in found.bundles]
     return {
         "manifest": bundles[0]["manifest"] if len(bundles) == 1 else None,
@@ -106,7 +106,10 @@ def _facts(bundle: Checked) -> str:
 
 
 def _senders_table(senders: list[Sender]) -> str:
-    """A bundle that does not say when it was made is dated by its spans, and marked with a ~."""
+    """A table of who has sent bundles, and when.
+
+    A bundle that does not say when it was made is dated by its spans, and marked with a ~.
+    """
     rows: list[Row] = [
         sender._asdict()
         | {
@@ -139,7 +142,7 @@ def _gaps(gaps: Sequence[tuple[date, date]]) -> str:
 
 
 def fields_table(fields: Sequence[Field]) -> str:
-    """Only the values are cut to fit: the attributes' names are all shown."""
+    """A table of attributes and their values. Only the values are cut to fit."""
     columns = [
         Column("Attribute", "key"),
         Column("Spans", "spans", str),

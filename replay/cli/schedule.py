@@ -101,7 +101,10 @@ def run(args: Namespace) -> int:
 
 
 def _has_users(config: Config, paths: list[str]) -> bool:
-    """Bundles bring their own, and session files under PATHs have none."""
+    """Whether the job's sessions will have a user.
+
+    Bundles bring their own, and session files under PATHs have none.
+    """
     if not paths:
         return bool(config.get("REPLAY_USER"))
     local = Places([path for path in paths if not is_url(path)])
@@ -109,7 +112,7 @@ def _has_users(config: Config, paths: list[str]) -> bool:
 
 
 def _run_now(config: Config, name: str) -> int:
-    """With as few variables as a scheduler would give it."""
+    """Runs the installed job once, with as few variables as a scheduler would give it."""
     jobs = [found.job for found in installed_jobs(config, []) if found.job.name == name]
     if not (jobs and jobs[0].python):
         raise UsageError(f"no {name} job is installed")
@@ -150,7 +153,10 @@ def _job(config: Config, args: Namespace) -> NightlyJob:
 
 
 def _install(config: Config, job: NightlyJob, scheduler: schedulers.Scheduler) -> None:
-    """A job that was there before stays as it was if this fails."""
+    """Tries the destination, saves the settings, and schedules the job.
+
+    A job that was there before stays as it was if this fails.
+    """
     try:
         question = _try_destination(job)
     except ReplayError as error:
@@ -170,7 +176,7 @@ def _install(config: Config, job: NightlyJob, scheduler: schedulers.Scheduler) -
 
 
 def _try_destination(job: NightlyJob) -> str | None:
-    """With the job's own settings, and not the shell's."""
+    """Probes the backend with the job's own settings, and not the shell's."""
     config, options = job.config, job.options
     if not options.output:
         from replay.deliver.probe import probe

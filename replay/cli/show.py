@@ -85,7 +85,7 @@ def run(args: Namespace) -> int:
 
 
 def _session_in(reporter: "Reporter", file: str) -> str:
-    """The last active, if it holds several."""
+    """The session that a file holds, or the last active of several."""
     path = os.path.abspath(file)
     own = {
         trace for source in reporter.job.store.sources() if source[0] == path for trace in source[3]

@@ -11,7 +11,7 @@ Lines = Iterator[tuple[str, str]]
 
 class _Bars(console.Console):
     def note(self, text: str) -> None:
-        """What a dry run has to say is for someone who is about to upload."""
+        """Drops the notes of a dry run, which are for someone who is about to upload."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:

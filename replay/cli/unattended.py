@@ -48,7 +48,10 @@ def job_of(args: Namespace) -> NightlyJob | None:
 def logged(
     args: Namespace, job: NightlyJob | None, destination: Callable[[Config], str], work: Work
 ) -> int:
-    """Cron mails whatever a job prints, so the hourly tries after a failure only go to the log."""
+    """Does the work if it is due, and enters it in the log of runs.
+
+    Cron mails whatever a job prints, so the hourly tries after a failure only go to the log.
+    """
     if not (job and args.if_due):
         return _logged(job, destination, work)
     if not job.is_due():
@@ -63,7 +66,7 @@ def logged(
 
 
 def _logged(job: NightlyJob | None, destination: Callable[[Config], str], work: Work) -> int:
-    """A job's faulty config file is logged too."""
+    """Does the work and logs its outcome, also where the job's config file is faulty."""
     home, run = job.home if job else Config().home, Run.beginning(job.name if job else None, "")
     try:
         config = job.config if job else Config()
@@ -85,7 +88,10 @@ def _logged(job: NightlyJob | None, destination: Callable[[Config], str], work: 
 
 
 def _ending(error: BaseException) -> tuple[int, str]:
-    """Of an unforeseen error only the place is kept, as its text may quote anything."""
+    """The exit code and the message to log for an error.
+
+    Of an unforeseen error only the place is kept, as its text may quote anything.
+    """
     if isinstance(error, ReplayError):
         return error.exit_code, str(error)
     if isinstance(error, KeyboardInterrupt):

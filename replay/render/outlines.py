@@ -36,7 +36,7 @@ _OVERHEAD = 12
 
 
 class Packer:
-    """Days and sessions become their numbers in the page."""
+    """Packs sessions' outlines as JSON, with days and sessions as their numbers in the page."""
 
     def __init__(self, query: Query, days: list[date], traces: list[str]) -> None:
         self._query, selection = query, query.job.selection
@@ -56,7 +56,10 @@ class Packer:
         return dict(json.loads(*_by_column(rows, "input", "output", "error", "summary").values()))
 
     def as_many_as_fit(self, dearest_first: list[str], room: int) -> dict[int, str]:
-        """Each has its prompts. Their calls and tools go in for as long as there is room."""
+        """Packs the sessions into `room` bytes.
+
+        Each has its prompts. Their calls and tools go in for as long as there is room.
+        """
         job = self._query.job
         rules = Rules(
             self._query.caching_models(),
@@ -82,7 +85,10 @@ class Packer:
 def _in_page(
     selection: Selection, edges: list[int], numbers: Mapping[str, int], rows: pl.DataFrame
 ) -> pl.DataFrame:
-    """A prompt of which the report counts nothing is left out."""
+    """Converts outline rows to the page's terms.
+
+    A prompt of which the report counts nothing is left out.
+    """
     prompts = rows.filter(kind="prompt")["start"].unique()
     clocks = {start: f"{selection.moment(start):%F %R}" for start in prompts}
     models = {model: last_part(model) for model in rows["model"].drop_nulls().unique()}
@@ -112,7 +118,7 @@ def _in_page(
 def _packed(
     rules: Rules, in_page: "partial[pl.DataFrame]", spans: pl.LazyFrame
 ) -> dict[int, tuple[str, str]]:
-    """For each session, its prompts alone, and all of it."""
+    """Two JSON texts for each session: its prompts alone, and all of it."""
     rows = in_page(outline(rules, spans))
     is_kept = col("row") == col("under")
     rest = (

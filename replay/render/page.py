@@ -37,7 +37,7 @@ _KEYS = ("model", "repo", "user", "agent", "project", "branch")
 
 
 def page(reporter: Reporter, session: Tree | None = None) -> str:
-    """Of all that the reporter covers, or of one session with its text, if that has any."""
+    """The HTML file: of all that the reporter covers, or of one session with any text it has."""
     query = reporter.query
     found = cube(query, set(session.rows["trace_id"]) if session else ())
     days, traces = _days(found), [*found.sessions]
@@ -74,7 +74,7 @@ def page(reporter: Reporter, session: Tree | None = None) -> str:
 
 
 def _as_json(data: object) -> str:
-    """With no `<`, nothing in it can end its element."""
+    """JSON for a script element. With no `<`, nothing in it can end the element."""
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -96,7 +96,7 @@ def _sessions(found: Cube, keys: list[str]) -> Row:
 
 
 def _facts(found: Cube, days: list[date], traces: list[str]) -> Row:
-    """By column. A name is a number in its column's list of names."""
+    """The page's facts by column. A name is a number in its column's list of names."""
     rows = found.rows
     day, session = ({str(value): n for n, value in enumerate(values)} for values in (days, traces))
     names = {key: sorted({row[key] or "" for row in rows}) for key in DIMENSIONS[2:]}

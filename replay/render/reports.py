@@ -16,7 +16,10 @@ _UNNAMED = {"tool": "(model calls)", "project": "(not shared)", "error_kind": "(
 
 
 def cost_cell(row: Row, head: str = "", show: Callable[[float], str] = money) -> str:
-    """Unpriced tokens are never shown as free. `head` begins the fields' names, as `loop_` does."""
+    """A row's cost as text.
+
+    Unpriced tokens are never shown as free. `head` begins the fields' names, as `loop_` does.
+    """
     estimated, cost = int(row.get(f"{head}estimated_tokens", 0)), _shown_cost(row, head)
     is_partial = int(row.get(f"{head}unpriced_tokens", 0)) > estimated
     if is_partial and not cost:
@@ -31,7 +34,7 @@ def _shown_cost(row: Row, head: str = "") -> float:
 
 
 def _cost(title: str, rows: Sequence[Row], head: str = "", spare: int = 0) -> Column:
-    """Its precision is that of the table's other costs."""
+    """A column of costs, with the precision of the table's other costs."""
     costs = [cost or 0 for row in rows for name, cost in row.items() if name.endswith("cost")]
     show = text.money_for(costs)
     return Column(title, f"{head}cost", show, spare, lambda row: cost_cell(row, head, show))
@@ -162,7 +165,7 @@ def _seconds(value: float) -> str:
 
 
 def health_sections(health: Health) -> Iterator[tuple[str, list[Column], list[Row]]]:
-    """Each with its title."""
+    """The title, columns and rows of each table in the error report."""
     time_lost = Column("Time lost", "lost_seconds", _seconds, 3)
     latency = [Column(f"p{rank}", f"latency_p{rank}_ms", duration) for rank in (50, 95)]
     failed, rate = (
@@ -267,7 +270,7 @@ def health_tables(health: Health, width: int | None) -> str:
 
 
 def waste_tables(waste: Waste, opener: Callable[[Row], str], width: int | None) -> str:
-    """`opener` gives the command that shows a session or a prompt."""
+    """The waste report as text. `opener` gives the command that shows a session or a prompt."""
     usage, total = waste.usage, waste.usage.total
     sections = [_waste_summary(total, width)]
     if usage.by:
@@ -328,7 +331,7 @@ def _waste_summary(total: Row, width: int | None) -> str:
 
 
 def session_table(listing: Listing, width: int | None) -> str:
-    """A row's matching line stands below it."""
+    """The list of sessions as text. A row's matching line stands below it."""
     rows, is_narrow = display_rows(listing.rows), (width or 100) < 100
     columns = [
         Column("Last active", "last_activity", lambda time: _minute(time)[5 * is_narrow :]),

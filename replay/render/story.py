@@ -27,7 +27,7 @@ _ERROR_LINE = re.compile(
 def story(
     tree: Tree, lines: list[Line], selection: Selection, width: int | None, in_full: bool = False
 ) -> str:
-    """`in_full` cuts no text."""
+    """A session as text: its heading, and then these lines. `in_full` cuts no text."""
     width = width or PLAIN_WIDTH
     return "\n".join(
         [*_heading(tree, selection, width), "", *_Body(lines, selection, width, in_full).rows()]
@@ -134,7 +134,10 @@ def _counted(kinds: Counter[str]) -> str:
 
 
 def tool_summary(arguments: str) -> str:
-    """Its command or file. Arguments that were cut are JSON no more."""
+    """A tool's command or file, from its arguments.
+
+    They are searched and not parsed, as arguments that were cut are JSON no more.
+    """
     found = dict(re.findall(r'"(\w+)"\s*:\s*"((?:[^"\\]|\\.)*)', arguments)[::-1])
     for key in (key for key in _TELLING if key in found):
         with suppress(ValueError):
@@ -143,7 +146,10 @@ def tool_summary(arguments: str) -> str:
 
 
 def why_failed(result: str) -> str:
-    """From the first line that speaks of an error, as a command's output may have much before."""
+    """A failed tool's result, from the first line that speaks of an error.
+
+    A command's output may have much before it.
+    """
     rows = result.strip().splitlines()
     first = next((at for at, row in enumerate(rows) if _ERROR_LINE.search(row)), 0)
     return "\n".join(rows[first:])
@@ -227,7 +233,10 @@ class _Body:
         return f"“{node.output}”" if node.output and node.children else ""
 
     def _figures_of(self, line: Line) -> tuple[str, ...]:
-        """A turn's time and cost include its tools'. The context is the last call's."""
+        """The figures that stand beside a line.
+
+        A turn's time and cost include its tools'. The context is the last call's.
+        """
         first, totals = line.nodes[0], line.totals
         turns = line.nodes if first.kind != "prompt" else line.nodes[-1].children
         sizes = [

@@ -12,14 +12,14 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def printable(text: str) -> str:
-    """Control characters become visible escapes, so that a name cannot steer a terminal."""
+    """Makes control characters visible escapes, so that a name cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def one_line(text: str) -> str:
-    """Of free text, without the colours that a command printed."""
+    """Free text on one line, without the colours that a command printed."""
     return printable(" ".join(_COLOUR.sub("", text).split()))
 
 
@@ -49,7 +49,7 @@ def money(value: float) -> str:
 
 
 def money_for(values: Sequence[float], fine_below: float = 1) -> Callable[[float], str]:
-    """One precision for a whole column."""
+    """A formatter of dollars, with one precision for all these values."""
     digits = 4 if 0 < max(values, default=0) < fine_below else 2
     least = 10**-digits
     return lambda value: (
@@ -58,7 +58,7 @@ def money_for(values: Sequence[float], fine_below: float = 1) -> Callable[[float
 
 
 def short_for(values: Sequence[int]) -> Callable[[int], str]:
-    """One unit for a whole column."""
+    """A formatter of counts, with one unit (none, k or M) for all these values."""
     most = max(values, default=0)
     size, unit = (1e6, "M") if most >= 1e7 else (1e3, "k")
     if most < 1e5:
@@ -120,7 +120,7 @@ def width_of(text: str) -> int:
 
 
 def cut(text: str, width: int) -> str:
-    """At its end."""
+    """The text, cut at its end if it is wider than `width`."""
     if width_of(text) <= width:
         return text
     kept = text[: max(width - 1, 0)]
@@ -139,7 +139,7 @@ def wrapped(text: str, width: int) -> list[str]:
 
 
 def fitted(text: str, width: int, left: bool = True) -> str:
-    """Padded, or cut in the middle: ids and paths differ at either end."""
+    """The text at `width`: padded, or cut in the middle, as ids and paths differ at either end."""
     kept, cut = min(width, len(text)), text
     while width_of(cut) > width:
         kept -= 1
@@ -149,7 +149,7 @@ def fitted(text: str, width: int, left: bool = True) -> str:
 
 
 def table(columns: Sequence[Column], rows: list[Row], total: Row | None, width: int | None) -> str:
-    """With no `width`, as for a pipe, nothing is cut or left out."""
+    """Lays out a table. With no `width`, as for a pipe, nothing is cut or left out."""
     body = [*rows, total] if total else rows
     cells = {c: [c.title, *(c.cell(row) for row in body)] for c in columns}
     widths = {column: max(map(width_of, texts)) for column, texts in cells.items()}

@@ -19,7 +19,7 @@ _COUNTS = ("prompts", "model_calls", "tool_calls", "provider_errors", "tool_erro
 
 
 class Period(NamedTuple):
-    """Each has its first and last day."""
+    """A period and the one before it, each as its first and last day."""
 
     days: tuple[date, date]
     before: tuple[date, date]
@@ -35,7 +35,7 @@ class Cube(NamedTuple):
 
 
 def cube(query: Query, traces: Collection[str] = ()) -> Cube:
-    """Of these sessions alone, if any are given."""
+    """The sums that the HTML page filters and adds up. With `traces`, of those sessions alone."""
     selection, fields = query.job.selection, _sums(query)
     only = f"trace_id IN ({', '.join(map(repr, traces))})" if traces else "TRUE"
     rows = query.rows(fields, DIMENSIONS, in_detail=True, only=only)

@@ -17,7 +17,7 @@ Reading = Callable[[Source], dict[str, str]]
 
 
 def matching(job: Job, rows: list[Row], needle: str, without_text: set[str]) -> list[Row]:
-    """Those that have it, or whose subagents do, each with the `match`."""
+    """The rows of the sessions that have the needle, or whose subagents do, with the `match`."""
     if not 0 < len(needle) <= MAX_NEEDLE:
         raise UsageError(f"--grep takes 1 to {MAX_NEEDLE} characters")
     traces = {trace for row in rows for trace in row["traces"]}
@@ -47,7 +47,10 @@ def _gate(job: Job) -> Gate:
 
 
 def _read(job: Job, traces: set[str], reading: Reading, without_text: set[str]) -> dict[str, str]:
-    """A recording is slow to read, and only needed for a session that has no file."""
+    """Applies `reading` to these sessions' files, and notes which have none.
+
+    A recording is slow to read, and only needed for a session that has no file.
+    """
     sources = sources_of(job, traces)
     in_files = {trace for source in sources if source.form == "session" for trace in source.traces}
     sources = [s for s in sources if s.form != "recording" or s.traces[0] not in in_files]

@@ -41,7 +41,7 @@ def with_report_keys(spans: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def facts(in_detail: bool, spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
-    """Rows of `fields.columns`."""
+    """Sums a batch of spans into rows of `fields.columns`."""
     details = (*findings.COLUMNS, "error_kind", "incomplete", "ttft_ms") if in_detail else ()
     wanted = spans.select(*dict.fromkeys((*_OF_SESSION, *_READ, *details))).filter(_kind != "turn")
     rows = wanted.collect(engine="in-memory")

@@ -34,5 +34,5 @@ def columns(in_detail: bool) -> tuple[str, ...]:
 
 
 def periods_of(day: date) -> dict[str, str]:
-    """A week is named by its Monday."""
+    """The names of a day, its week and its month. A week is named by its Monday."""
     return {"day": str(day), "week": str(day - timedelta(day.weekday())), "month": str(day)[:7]}

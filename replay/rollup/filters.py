@@ -14,7 +14,7 @@ Filters = Mapping[str, Sequence[str | int]]
 
 
 def session_keys(job: Job) -> dict[str, Keys]:
-    """By trace id."""
+    """Each session's report keys, by its trace id."""
     with cached_facts(job) as db:
         rows = db.execute(
             "SELECT trace_id, session, agent, cwd, user, repo, labels, MAX(last_activity)"
@@ -24,13 +24,16 @@ def session_keys(job: Job) -> dict[str, Keys]:
 
 
 def stated_users(job: Job) -> set[str | None]:
-    """Those that bundles name, and None if a session has none."""
+    """The users that bundles name, and None if a session has none."""
     with cached_facts(job) as db:
         return {user for (user,) in db.execute("SELECT DISTINCT user FROM facts")}
 
 
 def resolve_filters(job: Job, sessions: Mapping[str, Keys]) -> Filters:
-    """`sessions` is needed only if a session's key is asked for."""
+    """The exact values that the job's filters keep, by column.
+
+    `sessions` is needed only if a session's key is asked for.
+    """
     where, exact = job.where, dict[str, Sequence[str | int]]()
     if job.selection.agent:
         exact["agent"] = [job.selection.agent]

@@ -34,7 +34,10 @@ def with_findings(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _tools_by_turn(rows: pl.DataFrame) -> pl.DataFrame:
-    """Nested calls are left out, as the model sees only their tool's result."""
+    """Sums up each turn's tools, so that turns can be compared.
+
+    Nested calls are left out, as the model sees only their tool's result.
+    """
     likeness = pl.struct("tool", "input_bytes", "output_bytes", "failed").hash() // 2**16
     return (
         rows.filter(col("kind") == "tool", col("parent_call_id").is_null())
@@ -62,7 +65,10 @@ def _with_loops_and_recovery(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _misses(calls: pl.DataFrame) -> pl.DataFrame:
-    """A call with no input never reached the model, and so is nobody's previous one."""
+    """Finds each call's cache miss, by comparing it with the call before.
+
+    A call with no input never reached the model, and so is nobody's previous one.
+    """
     read, fresh = col("cache_read_tokens"), col("uncached_input_tokens") + col("cache_write_tokens")
     calls = calls.filter(table.input_tokens > 0).with_columns(
         before=pl.when(_as_before("trace_id")).then(table.input_tokens.shift()),

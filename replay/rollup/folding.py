@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
 
 def lines(root: Node, most: int | None = None) -> list[Line]:
-    """All of them, or about `most`."""
+    """The lines that show a tree: all of them, or folded to about `most`."""
     is_short = most is None or sum(1 for _ in root.walk()) <= most
     cuts = (
         {n: {*range(len(n.children) + 1)} for n in root.walk()}
@@ -52,7 +52,10 @@ def lines(root: Node, most: int | None = None) -> list[Line]:
 
 
 def _weight(node: Node) -> float:
-    """Unpriced tokens count as about what a cached one costs."""
+    """How much a node deserves to be shown: its cost.
+
+    Unpriced tokens count as about what a cached one costs.
+    """
     return node.totals.cost + node.totals.unpriced_tokens * 1e-7
 
 
@@ -127,7 +130,7 @@ class _Folds:
         return self._cuts[node]
 
     def _open_if_turn(self, node: Node) -> None:
-        """A turn says little without its tools."""
+        """Opens a turn, which says little without its tools."""
         if node.kind == "turn":
             self._open(node)
 
@@ -138,7 +141,10 @@ class _Folds:
             self._open(node).update((at, at + 1))
 
     def _offer(self, node: Node, first: int, end: int) -> None:
-        """The turns of a loop are all alike, so they stay one line."""
+        """Queues a folded run of children for unfolding.
+
+        The turns of a loop are all alike, so they stay one line.
+        """
         some = node.children[first:end]
         is_closed = len(some) == 1 and some[0].children and some[0] not in self._cuts
         if is_closed or (len(some) > 1 and not all(each.own.loop_calls for each in some)):

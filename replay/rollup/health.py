@@ -34,7 +34,7 @@ class Health(NamedTuple):
 
     @property
     def rows(self) -> list[Row]:
-        """By the keys that were asked for, or else all sections in one table."""
+        """The rows for the keys that were asked for, or else all sections in one table."""
         sections = {"total": [self.total], "model": self.models, "tool": self.tools}
         sections |= {"error_kind": self.error_kinds, "session": self.sessions}
         flat = [{"section": name, **row} for name, rows in sections.items() for row in rows]
@@ -113,7 +113,7 @@ def _errors(row: Row) -> int:
 
 
 def _percentiles(name: str, listed: str | None) -> Row:
-    """Nearest rank."""
+    """The median and the 95th percentile of comma-separated times, by nearest rank."""
     times = sorted(json.loads(f"[{listed or ''}]"))
     ranks = {rank: -(-len(times) * rank // 100) for rank in (50, 95)}
     return {f"{name}_p{rank}_ms": times[nth - 1] if times else None for rank, nth in ranks.items()}

@@ -27,7 +27,10 @@ class Listing(NamedTuple):
 
 
 def sessions(query: Query) -> list[Row]:
-    """The last active first. `traces` has each one's trace id, and those of its subagents."""
+    """A row of totals for each session with its subagents, the last active first.
+
+    `traces` has its trace id, and those of its subagents.
+    """
     job, selection = query.job, query.job.selection
     job.where.require_whole_sessions()
     counted = "prompts", "model_calls", "side_calls", "tool_calls", "provider_errors", "tool_errors"
@@ -62,7 +65,10 @@ def sessions(query: Query) -> list[Row]:
 def listing(
     query: Query, grep: str | None, sort: str | None, top: int | None, with_text: bool
 ) -> Listing:
-    """Only `with_text` do the rows have a `title`, and the line that is a `match`."""
+    """The sessions, searched, sorted and cut.
+
+    Only `with_text` do the rows have a `title`, and the line that is a `match`.
+    """
     job, rows = query.job, sessions(query)
     rows = in_order(rows, [*rows[0]][:-1], sort) if sort and rows else rows
     without_text: set[str] = set()
@@ -90,7 +96,7 @@ def tops(query: Query) -> dict[str, str]:
 
 
 def _top(trace: str, own: Mapping[str, Row]) -> str:
-    """In a circle of parents, the least."""
+    """The trace id of a session's topmost parent. In a circle of parents, the least."""
     way = [trace]
     while (parent := own[way[-1]]["parent"]) in own:
         if parent in way:

@@ -24,7 +24,7 @@ _MODEL = ["provider", "response_model", "model"]
 
 
 class Rules(NamedTuple):
-    """They can travel to a worker."""
+    """What an outline needs beyond its spans. It pickles, for a worker."""
 
     #: The providers and models that are seen to read from a cache.
     caching: Collection[tuple[str | None, str | None]]
@@ -37,7 +37,7 @@ class Rules(NamedTuple):
 
 
 def outline(rules: Rules, spans: pl.LazyFrame) -> pl.DataFrame:
-    """In order of time."""
+    """A row for each session, prompt, turn and tool in order of time, each with its parent."""
     rows = _rows(with_findings(spans.collect(engine="in-memory")), rules)
     rows = pl.concat([rows, _unmetered(rows)], how="diagonal_relaxed").drop("unmetered_times")
     rows = rows.sort("start", "number", "end", "span_id").with_row_index("row")
@@ -94,7 +94,7 @@ def _rows(spans: pl.DataFrame, rules: Rules) -> pl.DataFrame:
 
 
 def _with_cost(spans: pl.DataFrame, prices: Prices | None) -> pl.DataFrame:
-    """As a report shows it."""
+    """Gives each span the cost that a report shows for it, estimates included."""
     spans = spans.with_columns(
         col("cost").fill_null(0), is_priced=(col("cost") > 0).fill_null(False)
     )
@@ -116,7 +116,7 @@ def _with_cost(spans: pl.DataFrame, prices: Prices | None) -> pl.DataFrame:
 
 
 def _unmetered(rows: pl.DataFrame) -> pl.DataFrame:
-    """Compactions that have no usage record, and so no span."""
+    """Rows for the compactions that have no usage record, and so no span."""
     roots = rows.drop_nulls("unmetered_times").explode("unmetered_times")
     return roots.select(
         "trace_id",
@@ -131,7 +131,7 @@ def _unmetered(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _above(rows: pl.DataFrame, detached: Collection[str]) -> pl.Series:
-    """A side call stands among the turns of the prompt that it falls in."""
+    """Each row's parent. A side call stands among the turns of the prompt that it falls in."""
     is_root = col("kind").is_in(["session", "subagent"])
     stays = ~col("trace_id").is_in([*detached])
     links = rows.select(

@@ -34,7 +34,7 @@ _ALIASES = {
 
 class Prices:
     def __init__(self, file: Path, for_all: bool = False) -> None:
-        """Unless `for_all`, they are only for calls with no recorded cost."""
+        """Reads the file. Unless `for_all`, its prices are only for calls with no recorded cost."""
         self.for_all = for_all
         try:
             table = dict(json.loads(file.read_bytes()))
@@ -63,12 +63,15 @@ def _names(provider: str, models: list[str]) -> Iterator[str]:
 
 
 def _loosely(name: str) -> str:
-    """`4.6` is `4-6`."""
+    """A model's name in lower case, with `4.6` as `4-6`."""
     return re.sub(r"(?<=\d)\.(?=\d)", "-", name.lower())
 
 
 def _rates(entry: Any) -> list[float] | None:
-    """A missing cache rate is the input rate. The last is what an hour's write costs on top."""
+    """One model's rates for `PRICED`, or None if its entry has none.
+
+    A missing cache rate is the input rate. The last is what an hour's write costs on top.
+    """
 
     def rate(name: str, default: float | None = None) -> float | None:
         stated = entry.get(name) if isinstance(entry, dict) else None

@@ -35,12 +35,12 @@ def count(amount: str, condition: str = "TRUE") -> str:
 
 
 def dollars(amount: str, condition: str = "TRUE") -> str:
-    """Of whole picodollars, which add up to the same in any order."""
+    """SQL that sums picodollars into dollars. Whole ones add up to the same in any order."""
     return f"(TOTAL({amount}) FILTER (WHERE {condition}) / 1e12)"
 
 
 class Query:
-    """Its attributes are SQL over a row of facts. Amounts are picodollars."""
+    """Sums the facts of one job. Its text attributes are SQL over a row, in picodollars."""
 
     def __init__(self, job: Job, prices: Prices | None) -> None:
         self.job, self.prices = job, prices
@@ -53,12 +53,12 @@ class Query:
 
     @cached_property
     def sessions(self) -> dict[str, Keys]:
-        """By trace id."""
+        """Each session's report keys, by its trace id."""
         return session_keys(self.job)
 
     @cached_property
     def labels(self) -> set[str]:
-        """The names that a session, the config file or the people file has."""
+        """The names of the labels that a session, the config file or the people file has."""
         named = {key for keys in self.sessions.values() for key in keys}
         return {*named, *self.job.config.labels, *self.job.people.columns} - set(KEYS)
 
@@ -138,7 +138,10 @@ def _owners(db: sqlite3.Connection, keys: list[str], sessions: Mapping[str, Keys
 
 
 def _prices(db: sqlite3.Connection, prices: Prices) -> str:
-    """The model that served a call goes before the one that was asked for."""
+    """Makes a table of each model's rates, and returns the SQL that joins it.
+
+    The model that served a call goes before the one that was asked for.
+    """
     applies = f"{ALL_TOKENS} > 0" if prices.for_all else "NOT priced"
     models = db.execute(f"SELECT DISTINCT {_OF_A_MODEL} FROM facts WHERE {applies}").fetchall()
     rates = [(*m, *found) for m in models if (found := prices.rates(m[0], m[2], m[1]))]
@@ -149,7 +152,10 @@ def _prices(db: sqlite3.Connection, prices: Prices) -> str:
 
 
 def _read_rates(db: sqlite3.Connection) -> str:
-    """Picodollars a token for each model that is seen to cache, whatever the report's filters."""
+    """Makes a table of what a cached token costs, and returns the SQL that joins it.
+
+    It has picodollars for each model that is seen to cache, whatever the report's filters.
+    """
     db.execute(
         "CREATE TEMP TABLE reads AS SELECT provider AS read_provider, model AS read_model,"
         " IFNULL(TOTAL(read_picodollars) / SUM(cache_read_tokens * (read_picodollars > 0)), 0)"

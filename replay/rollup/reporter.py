@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Reporter:
-    """`by`, `sort`, `top` and `compare` are as `replay report` takes them."""
+    """Reports on one snapshot of the sessions.
+
+    `by`, `sort`, `top` and `compare` are as `replay report` takes them.
+    """
 
     def __init__(self, job: Job, prices: Prices | None) -> None:
         self.job, self.intake, self.query = job, job.intake, Query(job, prices)
@@ -53,7 +56,7 @@ class Reporter:
         return listing.listing(self.query, grep, sort, _checked(top), with_text)
 
     def tree(self, session: str, with_text: bool = False) -> "Tree":
-        """`session` is a unique prefix of an id, or `last`."""
+        """One session's tree. `session` is a unique prefix of an id, or `last`."""
         from replay.rollup.tree import tree
 
         return tree(self.query, listing.find_session(self.query, session), with_text)

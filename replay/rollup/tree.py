@@ -111,7 +111,10 @@ def tree(query: Query, trace_id: str, with_text: bool) -> Tree:
 
 
 def _with_text(job: Job, rows: pl.DataFrame, family: set[str]) -> tuple[pl.DataFrame, str | None]:
-    """Reads the files again, in memory. What is left of a fork's parent may be in the fork's."""
+    """Adds each row's text, by reading the files again in memory.
+
+    What is left of a fork's parent may be in the fork's file.
+    """
     sources = sources_of(job, traces := set(rows["trace_id"]))
     has_files = traces <= {trace for source in sources for trace in source.traces}
     sources = sources if has_files else sources_of(job, family)

@@ -26,7 +26,7 @@ SORTS = {
 
 
 class Layout(NamedTuple):
-    """The names are the command line's."""
+    """How rows are grouped, ordered, cut and compared. The names are the command line's."""
 
     by: tuple[str, ...] = ()
     sort: str | None = None
@@ -77,7 +77,10 @@ def parse_keys(by: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def cost_fields(query: Query) -> dict[str, str]:
-    """With `--reprice`, the file's prices are no estimates: they are the cost."""
+    """The SQL of a report's cost fields.
+
+    With `--reprice`, the file's prices are no estimates: they are the cost.
+    """
     recorded = {"cost": dollars("picodollars"), "unpriced_tokens": count(ALL_TOKENS, "NOT priced")}
     if not query.prices:
         return recorded
@@ -110,7 +113,10 @@ def grouped(
     in_detail: bool = False,
     lead: str = "cost",
 ) -> Usage:
-    """Unless it is sorted, time runs forward, and within it the highest `lead` comes first."""
+    """Sums the fields by the layout's keys, with their total.
+
+    Unless it is sorted, time runs forward, and within it the highest `lead` comes first.
+    """
     selection, by = query.job.selection, layout.by
     period, before, shift = selection.with_period_before() if layout.compare else (None, None, None)
     ask = partial(query.rows, fields, in_detail=in_detail)
@@ -135,7 +141,7 @@ def grouped(
 
 
 def _compared(rows: list[Row], earlier: list[Row], by: Sequence[str], nothing: Row) -> list[Row]:
-    """What only one period has is 0 in the other."""
+    """Joins two periods' rows by their keys. What only one period has is 0 in the other."""
     now, then = ({tuple(row[key] for key in by): row for row in some} for some in (rows, earlier))
     numbers = [field for field in nothing if field != "last_activity"]
     return [
@@ -148,7 +154,10 @@ def _compared(rows: list[Row], earlier: list[Row], by: Sequence[str], nothing: R
 def in_order(
     rows: list[Row], columns: Sequence[str], sort: str | None, lead: str = "cost"
 ) -> list[Row]:
-    """Numbers fall, and names rise. A cost is the one that is shown, estimates included."""
+    """Sorts rows by `sort`, or else by time and then `lead`.
+
+    Numbers fall, and names rise. A cost is the one that is shown, estimates included.
+    """
     accepted = [*(name for name, parts in SORTS.items() if parts[0] in columns), *columns]
     if sort not in (None, *accepted):
         raise UsageError(f"cannot sort by {sort!r}. Accepted: {', '.join(dict.fromkeys(accepted))}")
@@ -163,7 +172,7 @@ def in_order(
 
 
 def budget(query: Query, limit: float) -> Budget:
-    """By the job's filters, but not its days."""
+    """This month's spend against a limit, by the job's filters but not its days."""
     month = query.job.selection.this_month()
     fields = {"spent": dollars(query.spend), "unpriced": count(ALL_TOKENS, query.is_unpriced)}
     spent, unpriced = query.rows(fields, period=month)[0].values()

@@ -31,7 +31,10 @@ def whole_calls(query: Query, head: str, which: str) -> dict[str, str]:
 
 
 def waste_fields(query: Query) -> dict[str, str]:
-    """A call may stand under several heads, and counts once in `waste_*`."""
+    """The SQL of the waste report's fields.
+
+    A call may stand under several heads, and counts once in `waste_*`.
+    """
     missed, unpriced = _miss_cost(query), f"missed_unpriced * NOT ({query.is_rated})"
     wasted = f"IIF({_IS_WHOLLY_WASTED}, {query.spend}, IIF({IS_MISS}, {missed}, 0))"
     whole = f"{ALL_TOKENS} * ({query.is_unpriced})"

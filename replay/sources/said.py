@@ -76,7 +76,10 @@ def matches(gate: Gate, needle: str, source: Source) -> dict[str, str]:
 
 
 def _matching_line(gate: Gate, pattern: re.Pattern[str], text: str) -> str | None:
-    """What redaction hides is not found, or a search could spell a secret out."""
+    """The first line of the text that matches after redaction.
+
+    What redaction hides is not found, or a search could spell a secret out.
+    """
     at = 0
     while hit := pattern.search(text, at):
         seen = gate(text[max(hit.start() - LEAD_IN, 0) : hit.start() + 3 * LEAD_IN])
@@ -104,7 +107,7 @@ def _texts(source: Source, needle: str) -> Iterator[tuple[str, str]]:
 
 
 def _spellings(character: str) -> str:
-    """As JSON may have it."""
+    """A pattern for one character, in either case and in each way that JSON may write it."""
     if character.isascii() and (character.isalnum() or character in " _-."):
         return str(re2.escape(character))
     cases = {c for c in (character, character.lower(), character.upper()) if len(c) == 1}
@@ -126,7 +129,10 @@ def _strings_in(value: object) -> Iterator[str]:
 
 
 def _entries(source: Source, sieve: Callable[[], Any]) -> Iterator[tuple[str, Entry]]:
-    """Each with its session. Of a session file, only the lines that the sieve matches, if any."""
+    """A file's entries, each with its session's trace id.
+
+    Of a session file, only the lines that the sieve matches are decoded, if there is one.
+    """
     trace = source.traces[0]
     with open_source(source.path) as file:
         if source.form == "recording":
@@ -195,7 +201,7 @@ def _bundled_texts(source: Source, needle: str) -> Iterator[tuple[str, str]]:
 
 
 def _loosely(needle: str) -> str:
-    """Its longest word, which JSON writes as it is."""
+    """The needle's longest word, which JSON writes as it is."""
     return max(re.findall(r"[A-Za-z0-9]+", needle), key=len, default="")
 
 
