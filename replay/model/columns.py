@@ -13,7 +13,7 @@ def typed(dtype: pl.DataType, names: str) -> Columns:
 
 
 def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
-    """With nulls for the columns that it lacks."""
+    """Adds the `columns` that `rows` lacks, filled with nulls."""
     present = set(rows.columns)
     return rows.with_columns(
         pl.lit(None, dtype).alias(name) for name, dtype in columns.items() if name not in present
@@ -21,24 +21,33 @@ def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.Dat
 
 
 def looked_up(rows: pl.DataFrame, other: pl.DataFrame, on: str | Sequence[str]) -> pl.DataFrame:
-    """A left join with a table that has each key at most once. A plain join copies every column."""
+    """Left-joins `other`, which must have each key at most once.
+
+    The columns of `rows` stay in place, where a plain join would copy them all.
+    """
     return rows.hstack(rows.select(on).join(other, on, "left", maintain_order="left").drop(on))
 
 
 def of_row(table: pl.DataFrame, column: str, row: str | pl.Expr) -> pl.Expr:
-    """A column of `table`, by a column that holds its row numbers."""
+    """Looks up `column` of `table` at the row numbers that `row` holds."""
     return pl.lit(table[column]).gather(pl.col(row) if isinstance(row, str) else row).alias(column)
 
 
 def earlier_alike(rows: pl.DataFrame, *keys: str) -> pl.Series:
-    """For each row, how many before it have the same keys. Mostly none, which is quick to see."""
+    """For each row, how many rows before it have the same keys.
+
+    Mostly there are none, which a hash shows quickly.
+    """
     if rows.select(pl.struct(keys).hash().n_unique()).item() == rows.height:
         return pl.zeros(rows.height, WHOLE, eager=True)
     return rows.select(pl.int_range(pl.len()).over(keys)).to_series()
 
 
 def tops(above: pl.Series) -> pl.Series:
-    """For each row, where going up ends. Null is a top, and so is each row of a circle."""
+    """For each row, the row number of its root, given each row's parent in `above`.
+
+    A row with a null parent is a root, and so is each row of a cycle.
+    """
     own = pl.int_range(len(above), dtype=ROW, eager=True)
     found = above.fill_null(own)
     for _ in range(len(above).bit_length()):

@@ -4,7 +4,7 @@ MAX_ERROR_TEXT = 2000
 
 
 def _status(codes: str) -> str:
-    """Not inside a name or a path, such as `messages.402.content`."""
+    """A regex for these HTTP status codes, except inside a name like `messages.402.content`."""
     return rf"(^|[^\w.])({codes})([^\w.]|\.( |$)|$)"
 
 

@@ -1,4 +1,4 @@
-"""What names a session. Ids are stored data: nothing here may change its result."""
+"""Session keys and trace ids. They are stored data: nothing here may change its result."""
 
 import hashlib
 import re
@@ -11,7 +11,10 @@ JUST_BEFORE_MS = 15 * 60_000
 
 
 def session_key(session_id: str, cwd: str | None) -> str:
-    """A chosen id such as `nightly` is unique only within its working directory."""
+    """The key that identifies a session: its UUID, or else its id and working directory.
+
+    A chosen id such as `nightly` is unique only within its working directory.
+    """
     return session_id if UUID.fullmatch(session_id) else f"{session_id}\n{cwd or ''}"
 
 

@@ -44,29 +44,35 @@ def _mix(*numbers: pl.Expr) -> pl.Expr:
 
 
 def fingerprint(stamp: pl.Expr) -> pl.Expr:
-    """Names a call with tokens, whichever session holds it."""
+    """A hash that identifies a call, whichever session holds it. Null if it has no tokens."""
     names = _number(pl.col("provider")), _number(pl.col("model"))
     return pl.when(spans.total_tokens > 0).then(_mix(stamp, *names, *map(pl.col, TOKENS)))
 
 
 def run_fingerprint(run: pl.Expr) -> pl.Expr:
-    """Names the sum of a subagent's run, whenever it is reported."""
+    """A hash that identifies the total usage of a subagent's run, whenever it is reported."""
     return _mix(_number(run), *map(pl.col, TOKENS))
 
 
 def pool_named(text: pl.Expr) -> pl.Expr:
-    """For a file that has a session's UUID in its name, this is that session's trace id."""
+    """The id of the pool of subagents' calls with this name.
+
+    For a file that has a session's UUID in its name, this is that session's trace id.
+    """
     return text.map_elements(trace_id, pl.String)
 
 
 def numbered(fingerprint: pl.Expr, number: pl.Expr) -> pl.Expr:
-    """Tells apart distinct calls with one fingerprint. The first keeps it."""
+    """Mixes `number` into a fingerprint, to tell apart distinct calls that share one.
+
+    The first call, number 0, keeps the fingerprint as it is.
+    """
     mixed = _mix(fingerprint.reinterpret(signed=True), number)
     return pl.when(number > 0, fingerprint.is_not_null()).then(mixed).otherwise(fingerprint)
 
 
 def response(response_id: pl.Expr) -> pl.Expr:
-    """Enough of a response's id to tell it from another with the same fingerprint."""
+    """A checksum of a response's id, enough to tell apart calls with the same fingerprint."""
 
     def checksums(texts: pl.Series) -> pl.Series:
         return pl.Series([crc32(t) if t else None for t in texts.cast(pl.Binary)], dtype=pl.Int64)
@@ -74,7 +80,7 @@ def response(response_id: pl.Expr) -> pl.Expr:
     return response_id.map_batches(checksums, pl.Int64, is_elementwise=True)
 
 
-#: Changes when a span that was already sent would now be sent differently, content aside.
+#: A hash that changes when a span already sent would now be sent differently, content aside.
 digest = _mix(
     *map(pl.col, ("start", "end", "failed", "incomplete", "turn_count", "output_bytes")),
     spans.total_tokens,
@@ -83,7 +89,10 @@ digest = _mix(
 
 
 def call_tie(stamp: pl.Expr, tokens: pl.Expr) -> pl.Expr:
-    """Equal for all copies of a call, and seldom for others. Sessions that share one are kin."""
+    """A number that is equal for all copies of a call, and seldom for other calls.
+
+    Sessions that share one are in the same family.
+    """
     return pl.when(tokens > 0).then(stamp * TIE_BASE + tokens % TIE_BASE)
 
 

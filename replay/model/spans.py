@@ -91,11 +91,11 @@ known_branch = pl.coalesce("branch", "local_branch")
 is_sendable = ~(is_root & pl.col("by_prompt"))
 total_tokens = pl.sum_horizontal(TOKENS)
 input_tokens = pl.sum_horizontal(TOKENS[:3])
-#: A program that embeds Pi stores its delivery notes as replies of these. They made no request.
+#: Replies of these models are delivery notes from a program that embeds Pi. They made no request.
 is_delivery_note = pl.col("model").is_in(["delivery-mirror", "gateway-injected"]).fill_null(False)
 #: How many spans a root's totals cover.
 coverage = pl.sum_horizontal("prompt_count", "turn_count", "chat_count", "tool_count")
-#: Whole numbers add up to the same in any order, which fractions of a dollar do not.
+#: The cost as a whole number. Those add up the same in any order, and fractions of a dollar do not.
 picodollars = (pl.col("cost") * 1e12).round()
 
 
@@ -104,7 +104,7 @@ def agent_is(trait: Callable[[Agent], bool]) -> pl.Expr:
 
 
 def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
-    """Made by older rules, and of a kind that newer ones no longer make of the same session.
+    """Whether older rules made a span that newer ones no longer make of the same session.
 
     `newer` has, for each span, the `rules`, `start` and `end` of its trace's newest version. Other
     spans that only the older version has stay, since its maker may have had more of the session.
@@ -120,9 +120,10 @@ def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
 def in_order(
     spans: pl.DataFrame, at_a_time: int = 45_000, trace: str | pl.Expr = "trace_id"
 ) -> Iterator[pl.DataFrame]:
-    """Trace by trace, oldest first. A trace is cut only if it is larger than a slice.
+    """Yields the spans in slices, trace by trace, oldest first.
 
-    Only a slice is ever sorted whole: sorting fills in the empty cells, which are most of them.
+    A trace is cut only if it is larger than a slice. Only a slice is ever sorted whole: sorting
+    fills in the empty cells, which are most of them.
     """
     depth = pl.col("kind").cast(pl.Enum(KINDS))
     keys = spans.select("start", depth, "span_id", trace_id=trace).rechunk().with_row_index()
@@ -137,7 +138,7 @@ def in_order(
 
 
 def with_content_through(spans: pl.DataFrame, gate: Callable[[str], str] | None) -> pl.DataFrame:
-    """All content put through the gate, or dropped if there is none."""
+    """Passes all content through `gate`, or drops it if there is no gate."""
     if gate is None:
         return spans.with_columns(pl.lit(None, TEXT).alias(name) for name in CONTENT_COLUMNS)
 

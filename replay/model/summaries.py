@@ -17,7 +17,10 @@ own_pool = col("stands_for").list.first()
 
 
 def pool_among(summaries: pl.DataFrame) -> pl.Expr:
-    """A call's pool, as these summaries know it. A child that came alone is in its file's."""
+    """Each call's pool, under the name that these summaries use for it.
+
+    A child that came without its parent is in the pool named after its file.
+    """
     names = summaries.filter(is_summary).select(name="stands_for", own=own_pool).explode("name")
     names = names.sort("own").unique("name", keep="first")
     return pl.coalesce("pool", "trace_id").replace(names["name"], names["own"])
@@ -26,7 +29,10 @@ def pool_among(summaries: pl.DataFrame) -> pl.Expr:
 def with_known(
     summaries: pl.DataFrame, calls: pl.DataFrame, amounts: Sequence[str]
 ) -> pl.DataFrame:
-    """Sorts by time, and adds as `known_*` the sums of the calls in each one's pool until then."""
+    """Adds `known_*` to each summary: the sums of the calls in its pool up to its end.
+
+    The result is sorted by time.
+    """
     sums = calls.sort("start").select(
         col(amounts).cum_sum().over("pool").name.prefix("known_"), own_pool="pool", until="start"
     )
@@ -40,13 +46,19 @@ def with_known(
 
 
 def unaccounted(stated: pl.Expr, known: pl.Expr) -> pl.Expr:
-    """What is left of each summary, after `with_known`. Calls that it leaves go to the next."""
+    """The part of each summary's amount that known calls do not cover. Needs `with_known`.
+
+    Calls beyond one summary's amount count against the next.
+    """
     left_so_far = (stated.cum_sum() - known).cum_max().clip(0)
     return left_so_far.diff().fill_null(left_so_far).over("own_pool")
 
 
 def less(summaries: pl.DataFrame, known: pl.Expr) -> pl.DataFrame:
-    """Without this many tokens of their pools, where their kinds and cost are not known."""
+    """Subtracts `known` tokens of their pools from the summaries, and adds `used_up`.
+
+    The kinds and cost of those tokens are not known, so all shrink in proportion.
+    """
     summaries = summaries.with_columns(left=unaccounted(total_tokens, known))
     ratio = pl.when(total_tokens > 0).then(col("left") / total_tokens).otherwise(1)
     return summaries.with_columns(
@@ -57,14 +69,14 @@ def less(summaries: pl.DataFrame, known: pl.Expr) -> pl.DataFrame:
 
 
 def repriced(cost: pl.Expr) -> Iterator[pl.Expr]:
-    """A new cost, with its parts in the same proportions."""
+    """Sets the cost to `cost`, and scales its parts in proportion."""
     ratio = pl.when(col("cost") > 0).then(cost / col("cost")).otherwise(1)
     yield cost.alias("cost")
     yield from (col(part) * ratio for part in COSTS[1:])
 
 
 def shrunk_to(tokens: pl.Expr) -> Iterator[pl.Expr]:
-    """No more than this many tokens, of the kinds in the same proportions."""
+    """Scales the token counts down in proportion, so that they total at most `tokens`."""
     ratio = pl.when(total_tokens > tokens).then(tokens / total_tokens).otherwise(1)
     before = pl.lit(0)
     for number, kind in enumerate(TOKENS, 1):

@@ -19,7 +19,10 @@ _shows_an_import = (
 
 
 def normalize(entries: Entries) -> pl.DataFrame:
-    """A column with no value is left out, and half are: few fields are in every source."""
+    """Turns entries into the events table.
+
+    A column with no value is left out, and half are: few fields are in every source.
+    """
     entries = on_timeline(entries)
     steps = steps_of(entries)
     rows = {
@@ -38,7 +41,10 @@ def normalize(entries: Entries) -> pl.DataFrame:
 
 
 def _with_imported_void(rows: pl.DataFrame, imports: pl.DataFrame) -> pl.DataFrame:
-    """omp copies another agent's session, and then marks that it has. That work was not ours."""
+    """Marks as `void` the rows that omp imported from another agent's session.
+
+    omp copies that session, and then marks that it has. The other agent did that work.
+    """
     marks = imports.group_by("copy").agg(mark=pl.max("line"))
     rows = looked_up(filled_out(rows, events.EVENT), marks, "copy")
     return rows.with_columns(

@@ -13,12 +13,12 @@ def _is(*events: str) -> pl.Expr:
 
 
 def _before(value: pl.Expr) -> pl.Expr:
-    """As it stood when the event came."""
+    """The value on the previous row, as it stood when this event came."""
     return value.shift()
 
 
 _begins = _is("recording") & (col("copy") != _before(col("copy"))).fill_null(True)
-#: A write failed, so a boundary may be missing.
+#: A recording begins here, or a write failed before this event, so a boundary may be missing.
 _follows_a_gap = _begins | (col("seq") != _before(col("seq")) + 1)
 
 
@@ -55,7 +55,10 @@ _merely_goes_on = (
 
 
 def _with_runs(signals: pl.DataFrame) -> pl.DataFrame:
-    """`runs` under way after each event. omp can start the next before it ends the last."""
+    """Adds `runs`: how many agent runs are under way after each event.
+
+    omp can start the next before it ends the last.
+    """
     stretch = (_follows_a_gap | _is("agent_settled")).cum_sum()
     balance = _is("agent_start").cast(pl.Int32) - _is("agent_end").cast(pl.Int32)
     unseen_starts = -balance.cum_sum().cum_min().clip(upper_bound=0)
@@ -65,12 +68,12 @@ def _with_runs(signals: pl.DataFrame) -> pl.DataFrame:
 
 
 _ends_last_run = _is("agent_end") & (col("runs") == 0) & (col("position") > 0)
-#: Where no `agent_settled` will say so. After a failure a retry may follow.
+#: A run's end that ends the prompt, where no `agent_settled` will. A failure may yet be retried.
 _ends_prompt = _ends_last_run & ~(col("settles") | col("will_continue") | col("after_failure"))
 
 
 def _opens_prompt() -> pl.Expr:
-    """What a message after this event does. Null leaves it to the rules for files."""
+    """Whether a message after this event opens a prompt. Null leaves it to the rules for files."""
     at_rest = _is("session_start", "session_switch", "session_branch", "agent_settled")
     at_rest |= _ends_prompt
     retrying = latest(_begins | is_step | _is("auto_retry_start"), _is("auto_retry_start"))
@@ -100,7 +103,7 @@ def _lead_ups(signals: pl.DataFrame) -> pl.DataFrame:
 
 
 def _aftermaths(signals: pl.DataFrame) -> pl.DataFrame:
-    """What came after each step, and before the next."""
+    """For each step, whether a run ended, settled, was cancelled or shut down before the next."""
     shuts_down = _is("session_shutdown")
     cut_off = shuts_down & (col("runs") > 0)
     settles = _is("agent_settled") | shuts_down
@@ -122,7 +125,10 @@ def _turn_ends(signals: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_first_prompt_whole(steps: pl.DataFrame, signals: pl.DataFrame) -> pl.DataFrame:
-    """Only the first `agent_settled` shows that all steps before it were one prompt."""
+    """Makes one prompt of all the steps before a recording's first `agent_settled`.
+
+    Only that event shows that they were one.
+    """
     firsts = signals.filter(_is("agent_settled")).group_by("copy").agg(last=pl.min("step"))
     return (
         looked_up(steps, firsts, "copy")

@@ -17,7 +17,10 @@ FREE_COMPACTIONS = ("snapcompact", "shake")
 
 
 def side_calls_of(entries: Entries) -> pl.DataFrame:
-    """A tool's usage has its message's stamp, as a recording cannot know the entry's time."""
+    """The side call events: compactions' usage, summaries of subagents, quoted replies and such.
+
+    A tool's usage has its message's stamp, as a recording cannot know the entry's time.
+    """
     if entries.charges.is_empty():
         return entries.charges
     charges = entries.charges.sort("line", maintain_order=True)
@@ -35,7 +38,10 @@ def side_calls_of(entries: Entries) -> pl.DataFrame:
 
 
 def _quotes(quotes: pl.DataFrame) -> pl.DataFrame:
-    """A later result may quote a reply again. Within one result, look-alikes are distinct."""
+    """The subagents' replies with tokens that results quote, each once.
+
+    A later result may quote a reply again. Within one result, look-alikes are distinct.
+    """
     reply = ("copy", "quoted_stamp", "provider", "model", "response_id", *TOKENS)
     numbered = quotes.with_columns(nth=earlier_alike(quotes, "line", *reply))
     return numbered.filter(
@@ -92,7 +98,10 @@ def _divided(summaries: pl.DataFrame, children: pl.DataFrame) -> pl.DataFrame:
 
 
 def unmetered_of(entries: Entries) -> pl.DataFrame:
-    """An extension that writes its own summary may have made no call."""
+    """An event for each compaction, `void` if it has a usage record or asked no model.
+
+    Those by an extension are left out: one that writes its own summary may have made no call.
+    """
     compactions = entries.notes.filter(col("type") == "compaction", ~col("by_extension"))
     metered = col("line").is_in(entries.charges["line"].implode())
     free = col("method").is_in(FREE_COMPACTIONS)

@@ -45,7 +45,10 @@ def _with_reply_facts(steps: pl.DataFrame, entries: Entries) -> pl.DataFrame:
 
 
 def _error_kinds(failures: pl.DataFrame) -> pl.DataFrame:
-    """The recorder has classed its own already, since it keeps no text."""
+    """Classes each failure as an `error_kind`, by its HTTP status and text.
+
+    The recorder has classed its own already, since it keeps no text.
+    """
     text = pl.concat_str(
         col("http_status").replace(0, None), "error_text", separator=" ", ignore_nulls=True
     ).str.strip_chars()
@@ -58,7 +61,10 @@ def _error_kinds(failures: pl.DataFrame) -> pl.DataFrame:
 
 
 def _is_hidden_for_a_retry(edits: pl.DataFrame) -> pl.Expr:
-    """Before it tries again, Pi edits the failed reply out of the context."""
+    """True for a failed reply that was retried, and else null.
+
+    Before it tries again, Pi edits the failed reply out of the context.
+    """
     if edits.is_empty():
         return pl.lit(None)
     targets = edits.select(pl.struct(line="reply", id="target_id")).to_series()

@@ -35,7 +35,10 @@ def on_timeline(entries: Entries) -> Entries:
 
 
 def _without_repeats(lines: pl.DataFrame) -> pl.DataFrame:
-    """A repeated line keeps its row, so that line numbers hold, and says nothing."""
+    """Flags repeated lines as `repeated`, and nulls their type, role and times.
+
+    They keep their rows, so that line numbers hold.
+    """
     named = lines.with_columns(nameless=pl.when(col("id").is_null()).then("line"))
     repeated = pl.lit(earlier_alike(named, "copy", "id", "nameless", "seconds") > 0)
     said = pl.when(~repeated).then(col("type", "role", "seconds", "stamp"))
@@ -43,7 +46,10 @@ def _without_repeats(lines: pl.DataFrame) -> pl.DataFrame:
 
 
 def _timed(lines: pl.DataFrame) -> pl.DataFrame:
-    """An entry with no time takes its message's, or else the time of the line before."""
+    """Adds `written`, each line's time in milliseconds, and fills in missing stamps with it.
+
+    An entry with no time takes its message's, or else the time of the line before.
+    """
     time = (col("seconds") * 1000 + 0.001).floor().cast(pl.Int64)
     stated = pl.when(time.is_between(0, MAX_TIME, "none")).then(time)
     written = pl.coalesce(stated, "stamp", pl.when(is_header).then(0)).forward_fill()
@@ -51,7 +57,10 @@ def _timed(lines: pl.DataFrame) -> pl.DataFrame:
 
 
 def _placed(lines: pl.DataFrame) -> pl.DataFrame:
-    """`step` and `reply` are the lines of the latest ones or, before any, of the header."""
+    """Adds `position`, the number of steps before a line in its copy, and `step` and `reply`.
+
+    Those are the lines of the latest step and reply or, before any, of the header.
+    """
     steps_before = is_step.cum_sum() - is_step
     return lines.with_columns(
         position=steps_before - latest(is_header, steps_before),

@@ -31,7 +31,10 @@ def tools_of(entries: Entries, steps: pl.DataFrame) -> pl.DataFrame:
 
 
 def _in_turn(events: pl.DataFrame, calls: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    """Adds `call`: the first event with these keys is the first call's, and so on. Ids repeat."""
+    """Adds `call`, pairing the nth event with the nth call that has the same keys.
+
+    The order matters because call ids can repeat.
+    """
     ours, theirs = (t.select(*keys, nth=earlier_alike(t, *keys)) for t in (events, calls))
     theirs = theirs.with_columns(calls["call"])
     found = ours.join(theirs, [*keys, "nth"], "left", nulls_equal=True, maintain_order="left")
@@ -72,7 +75,10 @@ def _whose_call_lacks_an_id(events: pl.DataFrame, calls: pl.DataFrame) -> pl.Dat
 
 
 def _answers(results: pl.DataFrame) -> pl.DataFrame:
-    """The text of a pruned result is omp's placeholder."""
+    """The columns that each result adds to its call.
+
+    A pruned result gives no text or size, since its text is omp's placeholder.
+    """
     return results.select(
         *("call", "failed", "duration", pl.when(~col("pruned")).then(col("size", "text"))),
         answer_line="line",
@@ -94,7 +100,10 @@ def _before_the_result(events: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFram
 
 
 def _with_ends(calls: pl.DataFrame, ends: pl.DataFrame) -> pl.DataFrame:
-    """The recorder has the outcome also of a tool whose result was never written."""
+    """Adds `ended` from the recorder's end events, and fills in a missing outcome from them.
+
+    The recorder has the outcome also of a tool whose result was never written.
+    """
     outcome = ("failed", "duration", "size", "text")
     seen = _before_the_result(ends, calls).select(
         "call", col(outcome).name.suffix("_seen"), ended="written"
@@ -105,7 +114,10 @@ def _with_ends(calls: pl.DataFrame, ends: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_starts(calls: pl.DataFrame, starts: pl.DataFrame, lines: pl.DataFrame) -> pl.DataFrame:
-    """A start follows its call, but omp 18.2 marks it before the reply that makes the call."""
+    """Adds `started` to each call, from its start marker.
+
+    A start follows its call, but omp 18.2 marks it before the reply that makes the call.
+    """
     starts = starts.with_columns(started=pl.coalesce("started", "written"))
     timely = _before_the_result(_by_id(starts.filter(col("step") == col("reply")), calls), calls)
     next_replies = lines.select(reply=upcoming(is_reply))
@@ -121,7 +133,10 @@ def _with_starts(calls: pl.DataFrame, starts: pl.DataFrame, lines: pl.DataFrame)
 
 
 def _nested(nested: pl.DataFrame, outcomes: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """A nested call's id is that of the call at the top, with `/n/m` after it."""
+    """A row for each nested call, merged from results' lists and the recorder's events.
+
+    A nested call's id is that of the call at the top, with `/n/m` after it.
+    """
     tops = calls.select("call", "reply", "answer_line", top_id=col("call_id").fill_null(""))
     sightings = pl.concat(
         [_listed_in_a_result(nested, tops), _seen_running(nested, outcomes, tops)], how="diagonal"

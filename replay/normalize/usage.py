@@ -17,7 +17,10 @@ _ORCHESTRATION = {
 
 
 def with_usage(calls: pl.DataFrame) -> pl.DataFrame:
-    """A missing count is 0, and a missing total cost is the sum of its parts."""
+    """Fills in and corrects each call's token counts and cost.
+
+    A missing count is 0, and a missing total cost is the sum of its parts.
+    """
     calls = calls.with_columns(
         col(TOKENS).fill_null(0), cost=pl.coalesce("cost", pl.sum_horizontal(COSTS[1:]))
     )
@@ -34,14 +37,20 @@ def with_usage(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_orchestration(calls: pl.DataFrame) -> pl.DataFrame:
-    """omp states these beside the four kinds, and inside the total and the cost."""
+    """Adds omp's orchestration tokens to the counts of their kinds.
+
+    omp states these beside the four kinds, and inside the total and the cost.
+    """
     return calls.with_columns(
         col(kind) + col(more).fill_null(0) for kind, more in _ORCHESTRATION.items()
     )
 
 
 def _without_cache_in_input(calls: pl.DataFrame) -> pl.DataFrame:
-    """Old Pi left Google's cached tokens inside the input, and charged for them twice."""
+    """Takes cached tokens out of the input count and its cost, where they were counted twice.
+
+    Old Pi left Google's cached tokens inside the input, and charged for them twice.
+    """
     inputs, reads, writes = map(col, TOKENS[:3])
     excess = total_tokens - col("stated_total")
     shown = (excess > 0) & (excess <= inputs) & ((excess == reads) | (excess == reads + writes))
@@ -55,13 +64,13 @@ def _without_cache_in_input(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_the_rest_of_the_total(calls: pl.DataFrame) -> pl.DataFrame:
-    """What the total has beyond all known kinds is uncached input."""
+    """Counts as uncached input what the stated total has beyond all known kinds."""
     rest = (col("stated_total") - total_tokens).clip(0).fill_null(0)
     return calls.with_columns(col("uncached_input_tokens") + rest)
 
 
 def with_model(calls: pl.DataFrame, entries: Entries) -> pl.DataFrame:
-    """A call that names no model takes the session's at that time."""
+    """Gives a call that names no model the session's provider and model at that time."""
     is_named = col("model").fill_null("") != ""
     stays = is_named | ~col("is_reply")
     if calls.select(stays.all()).item():

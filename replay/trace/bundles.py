@@ -36,13 +36,20 @@ def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _as_last_exported(name: str) -> pl.Expr:
-    """A later bundle corrects an earlier one, but does not take back what it leaves out."""
+    """A column's value for each trace, from the latest bundle that has one.
+
+    A later bundle corrects an earlier one, but does not take back what it leaves out.
+    """
     exported = pl.when(col(name).is_not_null()).then(col("exported").fill_null(0))
     return pl.when(exported == exported.max()).then(name).min().over("trace_id")
 
 
 def _without_names_of_files(spans: pl.DataFrame) -> pl.DataFrame:
-    """Older rules named a stand-in by its file. With no header, it begins with its first entry."""
+    """Replaces session ids that older rules took from a file's name with the trace id.
+
+    Those rules named a missing parent's stand-in by its file. A stand-in has no header, so it
+    begins with its first entry.
+    """
     first_entry = col("start").filter(~table.is_root).min().over("trace_id")
     real = spans.filter(table.is_root, (col("rules") >= 3) | (col("start") < first_entry))
     return spans.with_columns(
@@ -54,7 +61,10 @@ def _without_names_of_files(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
-    """Of each span, the version by the newest rules that saw the most wins."""
+    """The row numbers of duplicate spans that lose to a better version.
+
+    Of each span, the version by the newest rules that saw the most wins.
+    """
     merit = [
         *map(col, ("final", "rules", "known_tokens")),
         table.coverage,
@@ -85,7 +95,10 @@ def _without_withdrawn(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_summaries_less_children(spans: pl.DataFrame) -> pl.DataFrame:
-    """A child may come in another bundle than the summary that stood for it."""
+    """Subtracts from each summary the children's calls that it did not yet know of.
+
+    A child may come in another bundle than the summary that stood for it.
+    """
     calls = spans.filter(table.is_chat).select(
         "start", pool=pool_among(spans), now=table.total_tokens
     )

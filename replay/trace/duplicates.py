@@ -9,11 +9,12 @@ col = pl.col
 
 
 def _with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
-    """Of the calls that share a stamp, as no others can share a fingerprint.
+    """Adds `told_apart_by`, and fingerprints the calls that share a stamp.
 
-    Look-alikes in one session stood at different places in one copy, and are numbered.
+    No others can share a fingerprint. Look-alikes in one session stood at different places in one
+    copy, so they are distinct and are numbered.
     """
-    # A stamp that gave way tells calls apart no more, and the entry's time does.
+    # Where `at` has replaced an implausible stamp, the entry's time tells calls apart.
     by_time = pl.when(col("at") != col("stamp"), col("quoted").is_null()).then(
         col("at").cast(pl.String)
     )
@@ -28,9 +29,9 @@ def _with_fingerprints(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def repeats(calls: pl.DataFrame, response: str, *precedence: str) -> pl.DataFrame:
-    """Each `row` whose call is also in the row `first`, which goes first by `precedence`.
+    """Finds duplicate calls: each `row`, with the row `first` that wins by `precedence`.
 
-    Calls with different responses are never one. A call that names none may be any.
+    Calls with different responses are never the same. A call that names none may match any.
     """
     narrow = calls.select("family", "fingerprint", response, *precedence).with_row_index("row")
     alike = narrow.drop_nulls("fingerprint").filter(col("fingerprint").is_duplicated())

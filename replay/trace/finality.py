@@ -8,20 +8,23 @@ MID_WORK_MINUTES = 24 * 60
 
 
 class Horizon(NamedTuple):
-    """A session has gone quiet if its last activity is before these times."""
+    """The cut-off times: a session has gone quiet if its last activity is before them."""
 
     after_reply: int
     mid_work: int
 
     @classmethod
     def at(cls, now: float, settle_minutes: float) -> "Horizon | None":
-        """None makes everything final."""
+        """The horizon at `now`. With no settle time it is None, which makes everything final."""
         waits = settle_minutes, max(settle_minutes, MID_WORK_MINUTES)
         return cls(*(round((now - wait * 60) * 1000) for wait in waits)) if settle_minutes else None
 
 
 def is_final(horizon: Horizon | None) -> pl.Expr:
-    """Over prompts in order, each with its session's `last_activity`."""
+    """Whether each prompt can no longer change.
+
+    The prompts must be in order, each with its session's `last_activity`.
+    """
     if horizon is None:
         return pl.lit(True)
     followed = (pl.col("session") == pl.col("session").shift(-1)).fill_null(False)

@@ -10,7 +10,10 @@ from replay.model.spans import IDENTITY_SCHEMA
 
 
 class Rebuilt(NamedTuple):
-    """`session`, `prompt` (from 1) and `turn` are row numbers in these tables."""
+    """The tables of a rebuilt batch, before they become spans.
+
+    `session`, `prompt` (from 1) and `turn` are row numbers in these tables.
+    """
 
     sessions: pl.DataFrame
     roots: pl.DataFrame
@@ -56,7 +59,11 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
 
 
 def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """A child whose parent is not at hand may be in a summary that names its file."""
+    """Adds the columns of `IDENTITY_SCHEMA` to the calls.
+
+    A call with no pool gets that of its file: a child whose parent is not at hand may be in a
+    summary that names the file.
+    """
     by_file = sessions.select(
         pool=pool_named(pl.when(pl.col("file") != pl.col("key")).then("file"))
     )
@@ -67,6 +74,6 @@ def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _linked(roots: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
-    """A subagent's root links to the tool call that started it."""
+    """Links each subagent's root to the tool call that started it."""
     roots = filled_out(roots, {"spawner": ROW})
     return roots.with_columns(linked_span_id=of_row(tools, "span_id", "spawner"))

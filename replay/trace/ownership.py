@@ -54,7 +54,7 @@ def owned(
 
 
 def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """Inherited events go up the chain of forks, as long as they are older than the fork."""
+    """Moves inherited events up the chain of forks, as long as they are older than the fork."""
     forks = sessions.filter("forked", pl.col("parent").is_not_null())
     forks = forks.select("session", "parent", forked_at="header")
     moving, placed = events.filter("inherited"), [events.filter(~pl.col("inherited"))]
@@ -69,7 +69,7 @@ def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
-    """An inherited event stays only with its maker or, failing that, its oldest claimant."""
+    """Keeps an inherited event only in the session that made it, or else its oldest holder."""
     same_event = ["family", *key, *(name for name in _LIKENESS if name in events.columns)]
     if "tool" in events.columns:
         same_event.remove("size")  # omp prunes a tool's output in one copy and not in another
@@ -79,7 +79,7 @@ def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 
 
 def _merged(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
-    """Each field comes from the best copy that knows it."""
+    """Merges the copies of each event, taking each field from the best copy that has it."""
     in_file = ["position"] if "position" in events.columns else []
     if "cost" in events.columns:
         events = _with_one_billing(events, key)
@@ -92,7 +92,10 @@ def _merged(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 
 
 def _with_one_billing(calls: pl.DataFrame, key: list[str]) -> pl.DataFrame:
-    """An extension can change a message after the recorder has seen it, so a file goes first."""
+    """Nulls the billing columns in all but the best copy of each call.
+
+    An extension can change a message after the recorder has seen it, so a file beats a recording.
+    """
     rank = pl.col("rank").cast(pl.Int64) + (total_tokens == 0) * 2**32 + pl.col("recorded") * 2**33
     is_best = rank == rank.min().over("session", *key)
     calls = calls.with_columns(is_best=is_best).with_columns(

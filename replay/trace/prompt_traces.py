@@ -56,7 +56,10 @@ def shaped(spans: pl.DataFrame, sent: pl.DataFrame, by_prompt: bool) -> pl.DataF
 def _sessions(
     spans: pl.DataFrame, rows: pl.DataFrame, sent: pl.DataFrame, by_prompt: bool
 ) -> pl.DataFrame:
-    """One that has no shape yet takes its top session's, or that of any other below that."""
+    """A row for each session, with its parent, its top session and whether it goes `by_prompt`.
+
+    A session that has sent nothing takes the shape of its top session, or of any other below that.
+    """
     links = "trace_id", "session_id", "start", "linked_trace_id", "linked_span_id"
     sessions = spans.select(*links, *_SESSION_FACTS, is_root=table.is_root)
     sessions = sessions.filter(col("is_root") | ~col("is_root").any().over("trace_id"))
@@ -101,7 +104,11 @@ def _prompt_at(rows: pl.DataFrame, moments: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_hosts(rows: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """A call that is named and not at hand gives no host: it may be in a prompt still to come."""
+    """Adds each unit's `host`, the row that it stands under, and its `own_trace_id`.
+
+    A spawning call that is named but not at hand gives no host: it may be in a prompt still to
+    come.
+    """
     parents = sessions.select("start", session="parent")
     spawners = _prompt_at(rows, parents).select(
         spawner=pl.when(of_row(sessions, "by_prompt", pl.lit(sessions["parent"]))).then(
@@ -124,7 +131,10 @@ def _with_hosts(rows: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _placed(rows: pl.DataFrame) -> pl.DataFrame:
-    """A unit of which a part is sent stays in that trace, whatever has turned up since."""
+    """Adds the trace and the parent that each span has when it is sent by prompt.
+
+    A unit of which a part is sent stays in that trace, whatever has turned up since.
+    """
     rows = rows.with_columns(pl.min("sent_in").over("unit"))
     host = pl.when(col("sent_in").is_null()).then("host")
     above = pl.when(col("unit") == col("row")).then(host).otherwise("unit")

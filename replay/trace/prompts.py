@@ -20,7 +20,10 @@ def timeline(steps: pl.DataFrame, tools: pl.DataFrame, sessions: pl.DataFrame) -
 
 
 def _with_outcome(steps: pl.DataFrame) -> pl.DataFrame:
-    """Cancelling is no error, also where old Pi wrote it as one."""
+    """Adds `failed` and `aborted`, and keeps the error only of a step that failed.
+
+    Cancelling is no error, also where old Pi wrote it as one.
+    """
     stop = pl.col("stop_reason")
     aborted = stop.eq_missing("aborted") | pl.col("error_kind").eq_missing("aborted")
     failed = stop.eq_missing("error") & ~aborted
@@ -61,7 +64,7 @@ def _with_tool_facts(
 
 
 def _before(value: pl.Expr) -> pl.Expr:
-    """A flag of the step before."""
+    """The previous step's value of a flag. False on the first row."""
     return value.shift().fill_null(False)
 
 
@@ -79,7 +82,7 @@ def _opens_prompt() -> pl.Expr:
 
 
 def _input_opens_prompt() -> pl.Expr:
-    """A user message opens a prompt, unless it was typed while the agent was at work."""
+    """Whether a user message opens a prompt: yes, unless typed while the agent was at work."""
     sent = pl.col("at")
     reply_written = pl.when(is_reply).then(pl.max_horizontal("written", "tools_written"))
     queued = (sent < reply_written.forward_fill().over("session")).fill_null(False)
@@ -91,7 +94,7 @@ def _input_opens_prompt() -> pl.Expr:
 
 
 def _reply_opens_prompt() -> pl.Expr:
-    """A reply opens a prompt with no user text, if the one before it had ended."""
+    """Whether a reply opens a prompt with no user text, after the one before has ended."""
     ended = is_finished | pl.col("exited").fill_null(False)
     cued = pl.col("cued").is_not_null() & _before(ended)
     bare = agent_is(lambda agent: agent.bare_reply_opens_prompt)

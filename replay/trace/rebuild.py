@@ -50,7 +50,11 @@ def rebuild(
     horizon: Horizon | None,
     with_ids: bool,
 ) -> pl.LazyFrame:
-    """`copies` has each one's `family` and `rules`. Sums need no span ids, which are costly."""
+    """Builds the spans of a batch from its events, and merges in those from bundles.
+
+    `copies` has each copy's `family` and `rules`. Span ids are costly and sums need none, so
+    `with_ids` can leave them out.
+    """
     tables = [pl.LazyFrame(schema=table.FULL_SCHEMA)]
     if events is not None:
         rebuilt = _rebuilt(events, copies.select("copy", "family", "rules"), horizon)
@@ -93,9 +97,10 @@ def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | Non
 
 
 def _with_sound_times(events: pl.DataFrame) -> pl.DataFrame:
-    """`at` is the stamp, unless that is years from its entry's time, as one in seconds is.
+    """Adds `at`, and discards times that are over a year from their entry's time.
 
-    The stamp itself stays, since ids are made of it.
+    `at` is the stamp or, if that is so far off (as one in seconds is), the entry's time. The stamp
+    itself stays, since ids are made of it.
     """
 
     def sound(time: str, entry: str = "written") -> pl.Expr:
@@ -148,7 +153,10 @@ def _with_finality(
 
 
 def _tools_that_ran(tools: pl.DataFrame, turns: pl.DataFrame) -> pl.DataFrame:
-    """A call with no result never ran if its reply failed or was cancelled."""
+    """Joins tool calls to their turns, and drops those that never ran.
+
+    A call with no result never ran if its reply failed or was cancelled.
+    """
     replies = turns.select(
         *(*TURN, "turn", "final", "provider", "model", "prompt_index", "local_branch"),
         stopped=pl.col("failed") | pl.col("aborted"),
@@ -192,7 +200,10 @@ def _as_spans(rebuilt: Rebuilt) -> list[pl.LazyFrame]:
 
 
 def _conformed(rows: pl.DataFrame, **given: pl.Expr) -> pl.LazyFrame:
-    """Lazy, so that only the columns that a job asks for are ever joined up."""
+    """Selects and casts the columns of `FULL_SCHEMA`, with nulls for those that are missing.
+
+    It is lazy, so that only the columns that a job asks for are ever joined up.
+    """
     present = rows.schema
 
     def column(name: str, dtype: pl.DataType) -> pl.Expr | str:

@@ -12,7 +12,10 @@ def roots_of(
     tools: pl.DataFrame,
     unmetered: pl.DataFrame,
 ) -> pl.DataFrame:
-    """Only final spans count, so a root tells of nothing that has not gone out."""
+    """A root span for each session, with the totals of the spans below it.
+
+    Only final spans count, so a root tells of nothing that has not gone out.
+    """
     of_prompts = (
         prompts.lazy()
         .filter("final")

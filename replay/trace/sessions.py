@@ -18,7 +18,10 @@ _file_by_place = pl.coalesce(
 
 
 def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
-    """Best first: a recording, the newest rules, the longest. No path or reading order counts."""
+    """Numbers the copies in `rank`, best first: a recording, the newest rules, the longest.
+
+    Neither the path nor the reading order affects it.
+    """
     return (
         headers.join(sizes, on="copy", how="left")
         .with_columns(pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place))
@@ -70,7 +73,10 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
 
 
 def files_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """Each `file` key that a `session` goes by, its id too in case the file was renamed."""
+    """Each `session` with every `file` key that it goes by.
+
+    Its id is one of them, in case the file was renamed.
+    """
     keys = pl.concat(copies.select("key", file=name) for name in ("file", "session_id"))
     return (
         keys.join(sessions.select("key", "session"), on="key").drop("key").unique().sort(pl.all())
@@ -78,7 +84,10 @@ def files_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_parent_key(sessions: pl.DataFrame, copies: pl.DataFrame) -> pl.DataFrame:
-    """A parent is named by its file, and old Pi put another id in the name than in the header."""
+    """Adds `parent_key`, the key of each session's parent.
+
+    A parent is named by its file, and old Pi put another id in the name than in the header.
+    """
     files = copies.group_by(parent_place="place").agg(key_there=pl.col("key").min())
     named = pl.col("parent_place")
     by_id = pl.when(named.is_in(pl.col("key").implode())).then(named)
@@ -89,9 +98,10 @@ def _with_parent_key(sessions: pl.DataFrame, copies: pl.DataFrame) -> pl.DataFra
 
 
 def _missing_parents(sessions: pl.DataFrame) -> pl.DataFrame:
-    """Stand-ins, with the agent and working directory of their oldest child.
+    """Stand-in rows for the parents that are named but not at hand.
 
-    Their ids come from files' names, which may say anything.
+    Each has the agent and working directory of its oldest child. Their ids come from files' names,
+    which may say anything, so only opaque ones are kept.
     """
     return (
         sessions.filter(~pl.col("parent_key").is_in(pl.col("key").implode()))
@@ -104,12 +114,17 @@ def _missing_parents(sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def unless_chosen(session_id: str, instead: str) -> pl.Expr:
+    """The column `session_id`, or `instead` where a person may have chosen that id."""
     is_chosen = ~pl.col(session_id).str.contains(OPAQUE_ID)
     return pl.when(is_chosen).then(instead).otherwise(session_id)
 
 
 def with_ancestors_folders(sessions: pl.DataFrame) -> pl.DataFrame:
-    """By a header's word or a result's. A folder that is not known is not handed down."""
+    """Adds the working directories of each session's ancestors to its `folders`.
+
+    A parent counts whether a header or a tool's result names the link. A folder that is not known
+    is not handed down.
+    """
     links = [name for name in ("parent", "named_by") if name in sessions.columns]
     below = defaultdict(list)
     for link in links:

@@ -47,21 +47,30 @@ def _mentions(tools: pl.DataFrame, column: str) -> pl.DataFrame:
 
 
 def _ran_meanwhile(named: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """A tool may also just mention a session: one that had ended, or the one that it came from."""
+    """Each `session` that a `parent`'s tool named, and that was active after the parent began.
+
+    A tool may also just mention a session: one that had ended, or the one that it came from.
+    """
     ran = of_row(sessions, "latest", "session") >= of_row(sessions, "began", "parent")
     is_ancestor = of_row(sessions, "parent", "parent").eq_missing(col("session"))
     return named.filter(ran, ~is_ancestor).select("session", "parent")
 
 
 def _is_younger(quoted: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """A tool may also quote an older session that it searched."""
+    """Keeps the quoted sessions that were created after the session that quotes them began.
+
+    A tool may also quote an older session that it searched.
+    """
     return quoted.filter(
         of_row(sessions, "header", "session") > of_row(sessions, "began", "parent")
     )
 
 
 def _adopted(sessions: pl.DataFrame, *children: pl.DataFrame) -> pl.DataFrame:
-    """Makes them subagents. One whose header names a parent that is known keeps that."""
+    """Marks the `children` as subagents of the parents found for them.
+
+    One whose header names a known parent keeps that parent.
+    """
     found = _first_of_each(pl.concat(children).filter(col("session") != col("parent")))
     is_found = col("finder").is_not_null()
     known_parent = pl.when(of_row(sessions, "header", "parent").is_not_null()).then("parent")
@@ -79,7 +88,10 @@ def _adopted(sessions: pl.DataFrame, *children: pl.DataFrame) -> pl.DataFrame:
 def _first_to_name(
     tools: pl.DataFrame, sessions: pl.DataFrame, files: pl.DataFrame, named: pl.DataFrame
 ) -> pl.DataFrame:
-    """A subagent goes by its id, its file, the first folder in that, and any run that it is in."""
+    """Each subagent with the tool calls of its parent that name it, the earliest first.
+
+    A subagent goes by its id, its file, the first folder in that, and any run that it is in.
+    """
     names = pl.concat(
         [
             sessions.select("session", spawned="agent_id"),
@@ -95,7 +107,10 @@ def _first_to_name(
 
 
 def _running_then(tools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """Of the calls under way when a child began, one that told of subagents, or the longest."""
+    """Each adopted child with its parent's tool calls that were running when it began.
+
+    Calls that told of subagents come first, then the longest.
+    """
     children = sessions.filter("adopted").select("session", "parent", "header")
     calls = tools.select(
         "spawner", "at", "end", parent="session", told=col("spawned").is_not_null()

@@ -71,7 +71,10 @@ def lookalikes(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_default_pool(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """For summaries and quoted replies, which alone speak of another session's calls."""
+    """Adds `common_pool` and `default_pool` to summaries and quoted replies.
+
+    Only those speak of another session's calls.
+    """
     key = pl.when(col("is_summary") | col("quoted")).then(of_row(sessions, "key", "session"))
     calls = calls.with_columns(common_pool=pool_named(key + ":children"))
     return calls.with_columns(
@@ -80,7 +83,10 @@ def _with_default_pool(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFr
 
 
 def _each_once(summaries: pl.DataFrame) -> pl.DataFrame:
-    """A run that is waited for again is reported again, perhaps in a fork."""
+    """Sorts the summaries by time, and drops repeated reports of one run.
+
+    A run that is waited for again is reported again, perhaps in a fork.
+    """
     is_new = ~_has_file | pl.struct("family", "fingerprint").is_first_distinct()
     return summaries.sort("end", maintain_order=True).filter(is_new)
 
@@ -120,7 +126,7 @@ def _with_pool(
 
 
 def _pooled(unnamed: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
-    """The children that began before a summary in their parent's common pool.
+    """Each unnamed child that began before a summary in its parent's common pool, with that pool.
 
     One that lies in the parent's own folder has not been moved, so it is no missing file.
     """
@@ -134,7 +140,10 @@ def _pooled(unnamed: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_descendants(pools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """A sum may cover the subagents of a child too, unless that child sums them up itself."""
+    """Puts the subagents of each pooled child in its pool too, at any depth.
+
+    A sum may cover the subagents of a child too, unless that child sums them up itself.
+    """
     subagents, latest = sessions.filter("subagent").select("session", "parent"), pools
     while latest.height:
         free = subagents.filter(~col("session").is_in(pools["session"].implode()))
@@ -144,7 +153,7 @@ def _with_descendants(pools: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFra
 
 
 def _with_summed_at(calls: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFrame:
-    """A child's call is in the next summary of its pool."""
+    """Sets `summed_at` of each child's call to the stamp of the next summary of its pool."""
     times = summaries.select(pool=own_pool, reported="end", next_summary="summed_at")
     found = (
         calls.select("call", "pool", "start")
@@ -164,7 +173,10 @@ def _with_summed_at(calls: pl.DataFrame, summaries: pl.DataFrame) -> pl.DataFram
 
 
 def _reduced(summaries: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """Calls from just after a pool's last summary count as in it: clocks and writes can lag."""
+    """Subtracts the known calls from each summary, and drops the summaries that are used up.
+
+    Calls from just after a pool's last summary count as in it: clocks and writes can lag.
+    """
     amounts = {"tokens": total_tokens, "picodollars": picodollars.cast(pl.Int64, strict=False)}
     lasts = summaries.group_by(pool=own_pool).agg(last=pl.max("end"))
     known = calls.select("pool", "start", *TOKENS, **amounts).join(lasts, on="pool")

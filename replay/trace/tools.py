@@ -20,7 +20,10 @@ def timed_tools(tools: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_batch_facts(tools: pl.DataFrame) -> pl.DataFrame:
-    """Pi stamps all results of a parallel batch when its slowest call ends."""
+    """Adds whether a reply's tool calls ran in `parallel`, and their `batch_start`.
+
+    Pi stamps all results of a parallel batch when its slowest call ends.
+    """
     overlaps = _answered - _duration < _answered.shift() - 1
     # A reply's calls stand together, so each call after the first has its siblings just above it.
     several = tools.select(*TURN, "position", "answered", "duration").filter(
@@ -51,7 +54,10 @@ def _timed(tools: pl.DataFrame) -> pl.DataFrame:
 
 
 def _timed_nested(nested: pl.DataFrame, top: pl.DataFrame) -> pl.DataFrame:
-    """A file knows only how long a nested call took, so it is drawn from the outer call's start."""
+    """Adds `start`, `end`, `estimated` and `parent_call_id` to nested calls.
+
+    A file knows only how long a nested call took, so it is drawn from the outer call's start.
+    """
     outer = top.select(*TURN, "position", outer_start="start", outer_call_id="call_id")
     start = pl.coalesce("started", "outer_start")
     return (
