@@ -66,7 +66,7 @@ class Config:
         return Path(os.path.abspath(self.expanded(value))) if value else None
 
     def expanded(self, path: str) -> str:
-        """`~` is the home of this configuration's user, who need not be the process's."""
+        """Expands `~` to the home of this configuration's user, who need not be the process's."""
         if path[:2] in ("~", "~/", f"~{os.sep}"):
             return f"{self.user_home}{path[1:]}"
         return os.path.expanduser(path)
@@ -88,13 +88,17 @@ class Config:
 
     @property
     def keys(self) -> list[str]:
-        """Those that the backends are given, also as the last word of a header."""
+        """The backends' secret keys: from their variables, and the last word of each header."""
         headers = ",".join(self.get(name) or "" for name in HEADER_VARIABLES)
         in_headers = re.findall(r"(?:=|%20| )((?:(?!%20)[^ ,=]){12,}=*) *(?=,|$)", headers)
         return [key for name in KEY_VARIABLES if (key := self.get(name))] + in_headers
 
     def _data_folder(self) -> Path:
-        """The process's own user has one, also where a caller passes only some variables."""
+        """The platform's folder for a user's application data.
+
+        For the process's own user, the process's variable counts also where a caller passes only
+        some variables.
+        """
         variable, default = _DATA_FOLDERS.get(sys.platform, _DATA_FOLDERS["linux"])
         own = os.environ if self.is_own else {}
         named = (self.env.get(variable) or own.get(variable, "")).strip()
@@ -102,7 +106,10 @@ class Config:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    """Strict, since a misspelt `exclude` would send what was meant to stay home."""
+    """Reads and validates `config.toml`.
+
+    It is strict, since a misspelt `exclude` would send what was meant to stay home.
+    """
     import tomllib
 
     try:
@@ -128,7 +135,11 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _labels(file: Path, table: object) -> dict[str, str]:
-    """A setting that is written below `[labels]` lands in it, and would silently not hold."""
+    """Validates the `[labels]` table, and returns it with normalized names.
+
+    A setting that is written below `[labels]` lands in it and would silently not hold, so it is
+    refused.
+    """
     if not isinstance(table, dict):
         raise UsageError(f'{file}: labels must be a table, as in [labels] and then team = "web"')
     if len(table) > MAX_LABELS:

@@ -2,7 +2,7 @@
 
 
 class ReplayError(Exception):
-    """Needs a person."""
+    """A failure that needs a person to act."""
 
     exit_code = 1
 
@@ -14,7 +14,7 @@ class UsageError(ReplayError):
 
 
 class TryLater(ReplayError):
-    """A passing condition. Progress is kept."""
+    """A temporary failure, so a later run may succeed. Progress is kept."""
 
     exit_code = 75
 

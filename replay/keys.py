@@ -33,12 +33,12 @@ RESERVED = {
     ),
     *("uncached_input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
 }
-#: It is part of an attribute's key.
+#: What a label's name may be. The name becomes part of an attribute's key.
 LABEL_NAME = r"\w{1,64}"
 MAX_LABEL = 256
 MAX_LABELS = 64
 
 
 def label_name(text: str) -> str:
-    """`Cost Centre` is `cost_centre`."""
+    """Normalizes text to a label's name: `Cost Centre` becomes `cost_centre`."""
     return re.sub(r"\W+", "_", text.casefold()).strip("_")

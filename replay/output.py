@@ -13,7 +13,10 @@ from replay.sources.discovery import SESSION_HEADER, is_url, without_credentials
 
 
 def check_output(target: str) -> None:
-    """A slip of the hand must not cost a session file."""
+    """Raises `UsageError` for a target that is not a file in an existing folder, or is a session.
+
+    A slip of the hand must not cost a session file. A URL is only checked for credentials.
+    """
     if is_url(target):
         without_credentials(target)
         return
@@ -58,7 +61,7 @@ def publish(draft: Path, target: str, stem: str, ending: str) -> str:
 
 
 def open_output(path: Path) -> AbstractContextManager[BinaryIO]:
-    """A device or a pipe must be written to, not replaced."""
+    """Opens `path` to be replaced atomically or, for a device or a pipe, written to directly."""
     leftovers.sweep(path.resolve().parent)
     special = path.exists() and not path.is_file()
     return path.open("wb") if special else disk.replacing(path.resolve())

@@ -63,7 +63,10 @@ def usual_places(config: Config, projects: Iterable[str]) -> Places:
 
 
 def pi_trusts(config: Config, project: Path) -> bool:
-    """The nearest saved decision holds. Pi's print, JSON and RPC modes never ask for one."""
+    """Whether Pi trusts a project: by the nearest saved decision, or else by its default.
+
+    Pi's print, JSON and RPC modes never ask for a decision.
+    """
     folder = agent_folders(config, "pi")[0]
     decisions = {os.path.normcase(k): v for k, v in _object_in(folder / "trust.json").items()}
     for place in (real := project.resolve(), *real.parents):
@@ -73,12 +76,18 @@ def pi_trusts(config: Config, project: Path) -> bool:
 
 
 def _omp_root(config: Config) -> Path:
-    """omp appends the name to the home folder, even an absolute one."""
+    """omp's configuration folder: `PI_CONFIG_DIR`, or `.omp`, in the home folder.
+
+    omp appends the name to the home folder, even an absolute one.
+    """
     return config.user_home / (config.get("PI_CONFIG_DIR") or ".omp").lstrip("/\\")
 
 
 def _omp_profile(config: Config) -> str | None:
-    """`OMP_PROFILE` wins even when it is empty."""
+    """The name of omp's active profile, or None for the default one.
+
+    `OMP_PROFILE` wins over `PI_PROFILE` even when it is empty.
+    """
     name = config.get("OMP_PROFILE" if "OMP_PROFILE" in config.env else "PI_PROFILE")
     return name if name != "default" and _PROFILE_NAME.fullmatch(name or "") else None
 
@@ -93,7 +102,10 @@ def _with_profiles(root: Path) -> list[Path]:
 
 
 def _noted_files(folders: list[Path]) -> Iterator[str]:
-    """omp leaves a note with the path of each session that it keeps outside its own folders."""
+    """Yields the paths of the sessions that omp keeps outside its own folders.
+
+    omp leaves a note with the path of each.
+    """
     for folder in folders:
         for note in folder.glob("custom-session-files/*"):
             with suppress(OSError):
@@ -104,7 +116,10 @@ def _noted_files(folders: list[Path]) -> Iterator[str]:
 def _project_session_dirs(
     config: Config, known: Iterable[str], relative: list[str]
 ) -> Iterator[str]:
-    """Pi lists no projects. We know those of other sessions, the trusted ones, and this one."""
+    """Yields the session folders that Pi's `sessionDir` setting gives each known project.
+
+    Pi lists no projects. We know those of other sessions, the trusted ones, and the current one.
+    """
     projects = set(known)
     for folder in agent_folders(config, "pi"):
         projects.update(k for k, trusted in _object_in(folder / "trust.json").items() if trusted)
@@ -123,7 +138,10 @@ def _session_dir(config: Config, folder: str | Path) -> str | None:
 
 
 def _object_in(file: str | Path) -> dict[str, Any]:
-    """Pi itself goes on without a file that it cannot read."""
+    """The JSON object in a file, or an empty one if the file cannot be read.
+
+    Pi itself goes on without a file that it cannot read.
+    """
     with suppress(OSError, ValueError, TypeError, RecursionError), open(file, "rb") as stream:
         return dict(json.load(stream))
     return {}

@@ -81,7 +81,10 @@ def new_manifest() -> Manifest:
 
 
 def write_bundle(file: IO[bytes], parts: Iterable[pl.DataFrame], export: Export) -> Manifest:
-    """Nothing else of the machine or the moment goes in, so equal spans give equal bytes."""
+    """Writes the spans and their manifest as a zip, and returns the manifest.
+
+    Nothing else of the machine or the moment goes in, so equal spans give equal bytes.
+    """
     manifest = new_manifest()
     manifest.export = export
     with zipfile.ZipFile(file, "w") as archive:
@@ -102,7 +105,7 @@ def _member(name: str) -> zipfile.ZipInfo:
 
 
 class Bundle:
-    """`manifest` is None for a zip file that is not ours."""
+    """Reads and checks a bundle. `manifest` is None for a zip file that is not ours."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.manifest: Manifest | None = None
@@ -129,7 +132,10 @@ class Bundle:
             raise _damaged(f"{min(unlisted)} is not in the manifest")
 
     def parts(self) -> Iterator[pl.DataFrame]:
-        """Raises at the latest after the last part, so use none before that."""
+        """Yields the spans of each part, and checks them against the manifest.
+
+        Damage may be raised as late as after the last part, so use none before that.
+        """
         if self.manifest:
             found = new_manifest()
             yield from describe(map(self._spans, self.manifest.parts), found)

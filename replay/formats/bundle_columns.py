@@ -47,7 +47,10 @@ def misfits(schema: pl.Schema) -> list[str]:
 
 
 def conformed(spans: pl.DataFrame) -> pl.DataFrame:
-    """Exactly the columns of the newest format. A call in format 1 is known by its own counts."""
+    """Brings spans of any format to exactly the columns of the newest.
+
+    A call in format 1 has no tie or fingerprint, and gets them from its own counts.
+    """
     spans = filled_out(spans, COLUMNS).select(*COLUMNS).cast(pl.Schema(COLUMNS))
     # A side call's start may be unknown to one source, but its end is its entry's time in all.
     stamp = pl.when(pl.col("purpose").is_null()).then("start").otherwise("end")

@@ -60,7 +60,7 @@ class Parser(Generic[T]):
                     torn.append(number)
 
     def from_value(self, entry: Any) -> T | None:
-        """Decode again and again, each time without the field that was objected to."""
+        """Decodes a parsed JSON value, dropping each field that fails validation, or gives None."""
         for _ in range(MAX_ODD_FIELDS if entry is not None else 0):
             try:
                 text = json.dumps(entry, ensure_ascii=False, separators=(",", ":"))

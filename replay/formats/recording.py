@@ -67,7 +67,7 @@ def journal_events(file: IO[bytes], torn: list[int]) -> Iterator[RawEvent]:
 
 
 def sealed_events(file: IO[bytes]) -> Iterator[RawEvent]:
-    """Nothing, for a Parquet file that is not ours."""
+    """Yields a sealed recording's events, or nothing for a Parquet file that is not ours."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

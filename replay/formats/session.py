@@ -63,7 +63,7 @@ class Usage(Shape):
 
 
 class ProviderUsage(Shape):
-    """As omp passes it on from OpenAI or Google."""
+    """Usage in OpenAI's or Google's own shape, as omp passes it on."""
 
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -195,14 +195,17 @@ class Subagent(Shape):
 
 
 class TaskDetails(Shape):
-    """The usage in here repeats the subagents' own files, and is never read."""
+    """The `details` of omp's `task` tool, which name its subagents.
+
+    The usage in here repeats the subagents' own files, and is never read.
+    """
 
     results: tuple[Subagent, ...] = ()
     progress: tuple[Subagent, ...] = ()
 
 
 class ImageDetails(Shape):
-    """Of omp's `generate_image`, whose call is billed and stands nowhere else."""
+    """The `details` of omp's `generate_image`, whose call is billed and stated nowhere else."""
 
     provider: str | None = None
     model: str | None = None

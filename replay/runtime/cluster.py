@@ -55,7 +55,10 @@ class Cluster(Workers):
         self._client.close()
 
     def _result(self, future: Future[Result]) -> Result:
-        """Dask itself would wait for ever once its last worker is gone."""
+        """Waits for a result, and raises `TryLater` if the cluster has no workers left.
+
+        Dask itself would wait for ever once its last worker is gone.
+        """
         while wait([future], WAIT_SECONDS).not_done:
             self._require_workers()
         return future.result()

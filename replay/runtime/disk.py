@@ -12,7 +12,10 @@ from replay.runtime.leftovers import scratch_name
 
 
 def private_folder(folder: Path) -> Path:
-    """Unlike `mkdir(parents=True)`, this gives the mode to each folder that it creates."""
+    """Creates a folder and its missing parents with mode 0700, and returns it.
+
+    `mkdir(parents=True)` would give the mode only to the last.
+    """
     if not folder.is_dir():
         private_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -65,7 +68,10 @@ def locked(lock_file: Path, seconds: float, what: str) -> Iterator[None]:
 
 
 def database(file: Path, wait_seconds: float) -> sqlite3.Connection:
-    """For data that can be made again, so a commit need not wait for the disk."""
+    """Opens a SQLite database that is private to the user.
+
+    It is for data that can be made again, so a commit need not wait for the disk.
+    """
     with suppress(FileExistsError):
         file.touch(0o600, exist_ok=False)
     db = sqlite3.connect(file, wait_seconds)

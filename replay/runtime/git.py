@@ -33,14 +33,14 @@ def common_folder(checkout: Path) -> Path | None:
 
 
 def worktrees(common: Path) -> Iterator[str]:
-    """Git lists even a deleted one, until it is pruned."""
+    """Yields the path of each linked worktree. Git lists even a deleted one, until it is pruned."""
     for note in common.glob("worktrees/*/gitdir"):
         if found := pointer(note):
             yield os.path.dirname(found)
 
 
 def origin(common: Path) -> str | None:
-    """The URL, which may hold credentials."""
+    """The URL of the remote `origin`, which may hold credentials."""
     with suppress(OSError), open(common / "config", encoding="utf-8-sig", errors="replace") as file:
         if found := _ORIGIN.search(file.read(MAX_CONFIG_BYTES)):
             return found[1]

@@ -1,4 +1,4 @@
-"""Scratch files are named by the process that makes them, so a later run can sweep up a kill's."""
+"""Scratch files, named by their process so that a later run can sweep up after a killed one."""
 
 import os
 import re
@@ -19,7 +19,10 @@ def scratch_name() -> str:
 
 
 def _host() -> str:
-    """A process id says nothing of a draft that another machine is writing to a share."""
+    """A short hash of this machine's name, for scratch files' names.
+
+    A process id says nothing of a draft that another machine is writing to a share.
+    """
     import platform
 
     return f"{zlib.crc32(platform.node().encode()) >> 16:04x}"
@@ -56,7 +59,7 @@ def sweep(folder: Path, is_ours: bool = False) -> None:
 
 
 def remove(path: Path) -> None:
-    """Another run may be removing it too."""
+    """Deletes a file or a folder, and tolerates another run deleting it at the same time."""
     import shutil
 
     with suppress(FileNotFoundError, PermissionError):

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 
 class Watcher:
-    """Ignores everything. The command line has one that prints."""
+    """Receives a job's progress, and ignores it. The command line has one that prints."""
 
     def note(self, text: str) -> None:
-        """Something worth knowing that is no failure."""
+        """Reports something worth knowing that is no failure."""
 
     @contextmanager
     def stage(self, title: str, total: int) -> Iterator[Callable[[int], None]]:

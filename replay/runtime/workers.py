@@ -20,7 +20,7 @@ MAX_PROCESSES = 8
 
 class Workers:
     def parse(self, work: Callable[[Task], Result], tasks: list[Task]) -> Iterator[Result]:
-        """For work that holds Python's interpreter lock."""
+        """Maps `work` over the tasks in processes, for work that holds the interpreter lock."""
         if len(tasks) <= 2:  # done before a process would have started
             yield from map(work, tasks)
             return
@@ -34,7 +34,7 @@ class Workers:
             pool.shutdown()
 
     def compute(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """For work that is done inside Polars and Arrow."""
+        """Maps `work` over the tasks in threads, for work that is done inside Polars and Arrow."""
         with ThreadPoolExecutor(2) as pool:
             yield from self._in_order(pool, work, tasks, ahead=2)
 
@@ -63,7 +63,10 @@ def _cores() -> int:
 
 
 def _process_pool(count: int) -> Executor:
-    """Forking saves a tenth of a first report, but is safe only before any thread has started."""
+    """A pool of `count` processes: forked where that is safe, and else started by loky.
+
+    Forking saves a tenth of a first report, but is safe only before any thread has started.
+    """
     if sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1:
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing import get_context
@@ -86,7 +89,10 @@ def _start_worker(parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def die_with_parent() -> None:
-        """A worker that outlived a killed parent would wait for ever, holding the store's lock."""
+        """Exits this worker once its parent has gone.
+
+        A worker that outlived a killed parent would wait for ever, holding the store's lock.
+        """
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)

@@ -1,1 +1,1 @@
-"""Finds session files, recordings and bundles, and normalizes them into events."""
+"""Finds session files, recordings and bundles, and pulls their entries into columns."""

@@ -21,7 +21,7 @@ class Charge(NamedTuple):
 
 
 def charge_of_entry(entry: Entry) -> Charge | None:
-    """Of a compaction, a branch summary or a usage entry."""
+    """The usage that a compaction, a branch summary or a usage entry states, if any."""
     purpose = entry.purpose or entry.kind or entry.type
     cells = {"provider": entry.provider, "model": entry.model, "api": entry.api}
     cells |= {"stop_reason": entry.stop_reason, "purpose": purpose}
@@ -31,7 +31,10 @@ def charge_of_entry(entry: Entry) -> Charge | None:
 
 
 def _server_compaction(entry: Entry) -> Usage | None:
-    """Anthropic's route keeps only the size of the prompt."""
+    """The usage of a compaction that the provider's server made, if any.
+
+    Anthropic's route keeps only the size of the prompt.
+    """
     kept = entry.preserve_data
     if not (call := kept and (kept.openai_remote_compaction or kept.anthropic_compaction)):
         return None
@@ -71,7 +74,10 @@ def _quoted(file: str | None, reply: Message) -> Charge:
 
 
 def _from_provider(stated: ProviderUsage) -> Usage:
-    """A provider's input includes the cache, which the total then shows."""
+    """Converts usage from a provider's own shape to the agents'.
+
+    A provider's input includes the cache, which the total then shows.
+    """
     inputs = stated.input_tokens or stated.responses_input or stated.gemini_input or 0
     outputs = stated.output_tokens or stated.responses_output or stated.gemini_output or 0
     total = stated.gemini_total or inputs + outputs

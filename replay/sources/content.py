@@ -16,7 +16,10 @@ Keep = Callable[[str], str] | None
 
 
 class ContentPolicy:
-    """`with_content` is None for a run by which nothing leaves, and which so keeps none."""
+    """Decides which files and sessions keep their content, and holds the gate that redacts it.
+
+    `with_content` is None for a run by which nothing leaves, and which so keeps none.
+    """
 
     def __init__(self, config: Config, with_content: bool | None) -> None:
         # The variable alone never opens session files: left in a shell, it would ship old history.
@@ -24,7 +27,7 @@ class ContentPolicy:
         forms = ("session", "recording", "bundle") if with_content else recordings
         self.forms = () if with_content is None else forms
         rules = REDACTION_RULES, config.redact, config.exclude
-        #: Content that was kept under another is dropped, and its source read again.
+        #: A hash of the rules. Content kept under another is dropped, and its source read again.
         self.signature = hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
         self.forgotten = Forgotten.load(config.home)
         #: Whether each session is excluded, by its trace id. None if nothing can be.
@@ -35,7 +38,10 @@ class ContentPolicy:
         return form in self.forms
 
     def keep(self, form: str, trace_id: str) -> Keep:
-        """A session that has turned up since `excluded` was worked out waits for the next run."""
+        """The gate for a session's content, or None if its content may not be kept.
+
+        A session that has turned up since `excluded` was worked out waits for the next run.
+        """
         is_cleared = self.excluded is None or self.excluded.get(trace_id) is False
         return self.gate if self.allows(form) and is_cleared else None
 

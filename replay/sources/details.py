@@ -57,7 +57,10 @@ class Details:
             self._walk(_ANYTHING.one(raw), MAX_DEPTH, runs=(), file=None)
 
     def children(self) -> Iterator[Child]:
-        """A workflow lists each child twice: with its usage, and with its model."""
+        """Yields the subagents that were found, with their usage and model where known.
+
+        A workflow lists each child twice: with its usage, and with its model.
+        """
         named = {child.run: child for child in self._found if child.run and child.model}
         with_usage = [child for child in self._found if child.usage]
         for child in with_usage or self._found:
@@ -65,7 +68,10 @@ class Details:
             yield child._replace(provider=other.provider, model=other.model)
 
     def _walk(self, node: object, depth: int, runs: tuple[str, ...], file: str | None) -> None:
-        """Below a child's `file`, only whole replies matter: the rest is that child's affair."""
+        """Collects names, children and whole replies from a JSON value, down to `depth`.
+
+        Below a child's `file`, only whole replies matter: the rest is that child's affair.
+        """
         fields = node if isinstance(node, dict) else {}
         if fields.get("role") == "assistant":
             if (reply := _MESSAGE.from_value(fields)) and reply.usage:
@@ -81,7 +87,7 @@ class Details:
             self._note_child(fields, own_file, runs[-1] if runs else None)
 
     def _note_names(self, fields: dict[str, Any], runs: tuple[str, ...]) -> tuple[bool, list[str]]:
-        """Whether the fields name an agent or a file, and the keys of the files."""
+        """Adds to `names`, and returns whether an agent or a file is named, and the files' keys."""
         has_agent = any(_under(AGENT_KEY, fields))
         files = [file_key(path) for value in _under(FILE_KEY, fields) for path in _texts(value)]
         files = files or _texts(has_agent and fields.get("sessionId"))
@@ -104,7 +110,7 @@ def _under(key_pattern: str, fields: dict[str, Any]) -> Iterator[object]:
 
 
 def _texts(value: object) -> list[str]:
-    """A string, or those of a list."""
+    """The non-empty strings in a value, which may be one string or a list."""
     items = value if isinstance(value, list) else [value]
     return [item for item in items if item and isinstance(item, str)]
 
@@ -115,7 +121,7 @@ def _containers_in(node: object) -> Iterator[object]:
 
 
 def _usage_in(fields: dict[str, Any]) -> Usage | None:
-    """None for one with no tokens."""
+    """The `usage` among the fields, or None if it is missing or has no tokens."""
     stated = fields.get("usage")
     usage = _USAGE.from_value(stated) if isinstance(stated, dict) else None
     counts = usage and (usage.input, usage.output, usage.cache_read, usage.cache_write)

@@ -22,7 +22,7 @@ def is_url(path: str) -> bool:
 
 
 def sealed_name(path: str) -> str:
-    """A journal becomes the recording of this name. Any other file keeps its own."""
+    """The path that a journal has once it is sealed. Any other path is returned as it is."""
     stem = path.removesuffix(JOURNAL_SUFFIX)
     return path if stem == path else f"{stem}.parquet"
 
@@ -32,13 +32,16 @@ def size_of(stamp: str) -> int:
 
 
 def modified_at(stamp: str) -> int:
-    """In epoch milliseconds, or 0 where a store does not say."""
+    """A stamp's modification time in epoch milliseconds, or 0 where a remote store gives none."""
     nanoseconds = stamp.split(":")[1]
     return int(nanoseconds) // 10**6 if nanoseconds.isdecimal() else 0
 
 
 def storable(path: str) -> str:
-    """A file's name need not be UTF-8, but SQLite and Parquet text must."""
+    """The path, with any bytes that are not UTF-8 escaped.
+
+    A file's name need not be UTF-8, but SQLite and Parquet text must.
+    """
     return path if path.isascii() else path.encode(errors="backslashreplace").decode()
 
 
@@ -61,7 +64,10 @@ def resolved(path: str) -> str:
 
 
 class Listing:
-    """With `any_name`, every file is a candidate: bundles and copies are named as people like."""
+    """The candidate files in some places, with their stamps, and any problems in listing them.
+
+    With `any_name`, every file is a candidate: bundles and copies are named as people like.
+    """
 
     def __init__(self, places: Places, *, any_name: bool, skip: str) -> None:
         self.stamps: dict[str, str] = {}
@@ -131,7 +137,10 @@ class Listing:
 
 
 def _was_made_here(path: str) -> bool:
-    """A cloned project may bring other people's sessions, made in folders that are not here."""
+    """Whether a session file's working directory exists on this machine.
+
+    A cloned project may bring other people's sessions, made in folders that are not here.
+    """
     import gzip
 
     try:

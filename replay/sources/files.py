@@ -32,7 +32,7 @@ def open_source(path: str) -> AbstractContextManager[IO[bytes]]:
 
 
 class SourceFile:
-    """Its sessions go into the puller, as far as they can be read."""
+    """One file to be read. Its sessions go into the puller, as far as they can be read."""
 
     def __init__(self, path: str, stamp: str, policy: ContentPolicy, puller: Puller) -> None:
         self._path, self._policy, self._puller = path, policy, puller
@@ -59,7 +59,10 @@ class SourceFile:
             self.problem = cause(error)
 
     def _read_entries(self, file: IO[bytes]) -> None:
-        """Files are told by their first bytes, and by their names only where those are lost."""
+        """Reads a recording, a journal or a session file with the reader for its kind.
+
+        Files are told by their first bytes, and by their names only where those are lost.
+        """
         head, name = _head(file), self._path.lower()
         if head.startswith(b"PAR1") or name.endswith(".parquet"):
             self.form = "recording"
@@ -80,7 +83,10 @@ class SourceFile:
             raw.check()
 
     def _read_if_just_sealed(self) -> None:
-        """A file that has gone since it was listed is no fault, but a journal lives on."""
+        """Reads the sealed recording in place of a journal that has gone since it was listed.
+
+        Any other file that has gone is no fault, and is skipped.
+        """
         if self._path.endswith(JOURNAL_SUFFIX):
             with suppress(FileNotFoundError), open(sealed_name(self._path), "rb") as file:
                 self._read_entries(file)

@@ -26,14 +26,17 @@ class Place(NamedTuple):
         return session_key(self.session_id, cwd)
 
     def parent(self) -> "Place":
-        """omp keeps the children of subagent `A` at `A/A.Child.jsonl` and `A/__advisor.jsonl`."""
+        """The place of this subagent's parent.
+
+        omp keeps the children of subagent `A` at `A/A.Child.jsonl` and `A/__advisor.jsonl`.
+        """
         *folders, name = self.below
         nested = bool(folders) and name.startswith((f"{folders[-1]}.", "__advisor"))
         return Place(self.session_id, tuple(folders) if nested else ())
 
 
 def place_of(reference: str) -> Place:
-    """`reference` is a path from any platform, or a bare session id."""
+    """The `Place` that a path from any platform, or a bare session id, refers to."""
     *folders, name = re.split(r"[/\\]", reference)
     stem = _EXTENSION.sub("", name)
     if stem == reference:
@@ -46,7 +49,7 @@ def place_of(reference: str) -> Place:
 
 
 def file_key(path: str) -> str:
-    """Names a file wherever its folders have been moved to.
+    """A key for a session file that stays the same wherever its folders are moved to.
 
     That is the id in its name, or the name. In a session's folder, or where all are called
     `session.jsonl` as by pi-subagents, the last folders are part of it.
@@ -60,7 +63,10 @@ def file_key(path: str) -> str:
 
 
 def agent_id_in(session_name: str | None) -> str | None:
-    """tintinweb's extension ends a subagent's name in `#` and the start of its id."""
+    """The start of a subagent's id, if the session's name has one.
+
+    tintinweb's extension ends a subagent's name in `#` and the start of its id.
+    """
     found = re.search("#([0-9a-f]{8})$", session_name or "")
     return found and found[1]
 
@@ -73,7 +79,7 @@ def time_in_name(path: str) -> datetime | None:
 
 
 def header_row(header: Entry, path: str | None) -> dict[str, Any]:
-    """Columns of a session event."""
+    """The columns of a session event that a header and its file's path give."""
     session_id, cwd = header.id or "", header.cwd
     key, place = session_key(session_id, cwd), place_of(path or session_id)
     row = {

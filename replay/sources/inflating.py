@@ -13,7 +13,10 @@ FLOOR_BYTES = 512 << 20
 
 
 class Inflating(io.RawIOBase):
-    """Ends early at a fault, where gzip would lose what it had read. `check` then raises."""
+    """A gzip reader that ends early at a fault, after which `check` raises.
+
+    Plain gzip would lose what it had read.
+    """
 
     def __init__(self, file: IO[bytes], packed_size: int) -> None:
         self._file = gzip.GzipFile(fileobj=file)

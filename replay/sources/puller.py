@@ -161,7 +161,7 @@ class Puller:
         )
 
     def _add_delegation(self, line: int, result: Message) -> None:
-        """The subagents that a result tells of, and the usage that it states."""
+        """Adds the subagents that a result tells of, and the usage that it states."""
         details = Details(result.details)
         names = details.names
         if result.tool_name == "task" and (task := _TASK.one(result.details)):

@@ -19,7 +19,10 @@ _ENTRIES = Parser(Entry)
 def read_session_file(
     file: IO[bytes], path: str, keep: KeepFor, puller: Puller, torn: list[int]
 ) -> None:
-    """Pulls as it goes, so that a file that breaks off keeps its readable part."""
+    """Reads a session file's entries into the puller.
+
+    It pulls as it goes, so that a file that breaks off keeps its readable part.
+    """
     agent, begun = None, False
     for entries in _ENTRIES.blocks(file, torn):
         agent = agent or next(filter(None, map(_writer, entries)), None)
@@ -48,7 +51,10 @@ def _runs(
 
 
 def _after_torn_header(entries: list[Entry], path: str) -> tuple[Entry | None, list[Entry]]:
-    """Messages that come before any header are the session's that the file's name gives."""
+    """Recovers a header, and the entries after it, from what precedes the first sound header.
+
+    Messages that come before any header belong to the session that the file's name gives.
+    """
     for at, entry in enumerate(entries):
         if entry.type == "session" or entry.kind == "header":
             _require_known(entry)

@@ -20,7 +20,7 @@ class Table:
         self._loose_rows = 0
 
     def add(self, **columns: Sequence[Any]) -> None:
-        """A column that is not given is null."""
+        """Appends rows, given as a list for each column. A column that is not given is null."""
         nulls = [None] * len(next(iter(columns.values())))
         for name, values in self._loose.items():
             values += columns.get(name, nulls)
@@ -43,7 +43,7 @@ class Table:
 
 
 def _series(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
-    """Half of the columns are all null, and those need no look at each value."""
+    """Builds a column, with a shortcut for one that is all null, as half of them are."""
     if len(values) > 1000 and not any(values) and values.count(None) == len(values):
         return pl.Series(name, dtype=dtype).clear(len(values))
     return pl.Series(name, values, dtype)

@@ -26,7 +26,7 @@ Extract = tuple[bytes, list[int]]
 
 
 class Batch(NamedTuple):
-    """It can travel to a worker as it is."""
+    """Some whole families, as Parquet data that can be sent to a worker as it is."""
 
     families: list[int]
     event_parts: list[Extract]

@@ -80,7 +80,10 @@ class PartUse(NamedTuple):
 
 
 class Catalog:
-    """Changes belong in a `transaction`, under the store's write lock."""
+    """The SQLite index of a store's files, parts and copies.
+
+    Changes belong in a `transaction`, under the store's write lock.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, log = folder, folder / "catalog.sqlite-wal"
@@ -104,12 +107,18 @@ class Catalog:
         self._db.rollback()
 
     def no_one_reads_an_older_state(self) -> bool:
-        """A checkpoint stops short of the log's end while any run holds an older snapshot."""
+        """Whether no other run still holds an older snapshot of the catalog.
+
+        A checkpoint stops short of the log's end while any run holds an older snapshot.
+        """
         [(busy, logged, written)] = self._all("PRAGMA wal_checkpoint")
         return bool(not busy and logged == written)
 
     def empty_log(self) -> bool:
-        """Unless another run is reading. A kill then leaves none behind."""
+        """Truncates the write-ahead log, and returns False if another run's reading prevents that.
+
+        A kill then leaves no log behind.
+        """
         self._all("PRAGMA busy_timeout = 0")
         [(busy, _, _)] = self._all("PRAGMA wal_checkpoint(TRUNCATE)")
         self._all(f"PRAGMA busy_timeout = {WAIT_SECONDS * 1000}")
@@ -120,7 +129,7 @@ class Catalog:
 
     @property
     def format(self) -> int:
-        """0 for a catalog with no tables yet."""
+        """The catalog's format version, or 0 if it has no tables yet."""
         [(found,)] = self._all("PRAGMA user_version")
         if found > FORMAT:
             raise ReplayError(f"{self._folder} was written by a newer replay. Upgrade this one")
@@ -140,7 +149,10 @@ class Catalog:
         return {row[0]: KnownFile(*row[1:]) for row in rows}
 
     def note_files(self, results: Iterable[FileResult]) -> None:
-        """A file with a problem gets no stamp, so that each run tries it, and names it, again."""
+        """Records what came of reading each file.
+
+        A file with a problem gets no stamp, so that each run tries it, and names it, again.
+        """
         rows = (
             (path, None if problem else stamp, form, gate, json.dumps(torn) if torn else None)
             for path, stamp, form, gate, torn, problem in results
@@ -163,7 +175,7 @@ class Catalog:
     # Parts
 
     def part_stamps(self) -> dict[str, str | None]:
-        """Those in use. The others are kept until their files are deleted."""
+        """The stamp of each part in use. Retired parts keep a row until their files are deleted."""
         return dict(self._all("SELECT name, stamp FROM parts WHERE rows NOT NULL"))
 
     def known_parts(self) -> set[str]:
@@ -181,7 +193,7 @@ class Catalog:
         self._unlink_families()
 
     def restamp_part(self, name: str, stamp: str | None) -> None:
-        """With no stamp, it is checked before it is used again."""
+        """Sets a part's stamp. With None, the part is checked before it is used again."""
         self._all("UPDATE parts SET stamp = ? WHERE name = ?", stamp, name)
 
     def soiled_parts(self) -> list[str]:
@@ -205,7 +217,7 @@ class Catalog:
         self._all(f"DELETE FROM parts WHERE name {_AMONG}", _listed(names))
 
     def part_uses(self) -> list[PartUse]:
-        """Oldest sessions first."""
+        """Each part's live and total rows, the part with the oldest sessions first."""
         rows = self._all(
             "SELECT part, form = 'bundle', SUM(copies.rows), parts.rows"
             " FROM copies JOIN parts ON name = part GROUP BY part ORDER BY MIN(first)"
@@ -221,7 +233,10 @@ class Catalog:
         return list(map(Copy._make, self._all(f"SELECT {_COPY} FROM copies WHERE part = ?", part)))
 
     def copies_from(self, paths: Iterable[str]) -> dict[str, list[Copy]]:
-        """By the part that holds them. A recording's include those of its journal."""
+        """The copies read from these paths, by the part that holds them.
+
+        A recording's copies include those of its journal.
+        """
         found, wanted = defaultdict(list), set(map(sealed_name, paths))
         journals = self._all(
             "SELECT DISTINCT path FROM copies WHERE path LIKE ?", f"%{JOURNAL_SUFFIX}"
@@ -263,7 +278,7 @@ class Catalog:
     # Erasing
 
     def content_without_a_source(self) -> dict[int, str]:
-        """The part of each such copy."""
+        """Maps each copy that has content, but whose file is gone, to its part."""
         select = (
             "SELECT id, part FROM copies WHERE has_content AND path NOT IN (SELECT path FROM files)"
         )
@@ -301,7 +316,7 @@ class Catalog:
         self._all("UPDATE state SET forgotten = ?", signature)
 
     def vacuum(self) -> None:
-        """Leaves no free page, with what was once in it."""
+        """Rewrites the database, so that no free page keeps deleted data."""
         self._all("VACUUM")
 
     # Families
@@ -318,12 +333,15 @@ class Catalog:
         return list(map(Kin._make, rows))
 
     def link_families(self, moved: Iterable[tuple[int, int]]) -> None:
-        """`moved` has the family and the id of each copy whose family has changed."""
+        """Saves the copies' new families, and marks the families as up to date.
+
+        `moved` has the family and the id of each copy whose family has changed.
+        """
         self._db.executemany("UPDATE copies SET family = ? WHERE id = ?", moved)
         self._all("UPDATE state SET linked_by = ?", SPAN_RULES)
 
     def families(self) -> list[Family]:
-        """Oldest first."""
+        """All families, oldest first."""
         rows = self._all(
             "SELECT family, MIN(first), MAX(last), MIN(trace_id) FROM copies"
             " GROUP BY family ORDER BY 2, 4"

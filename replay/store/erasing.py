@@ -23,7 +23,10 @@ def headers_in(rows: pl.DataFrame) -> list[Header]:
 
 
 def without_forgotten(forgotten: Forgotten, rows: pl.DataFrame, copies: list[Copy]) -> Rows:
-    """Their forks lose what they inherited, and all that names their parent."""
+    """Drops the copies of forgotten sessions.
+
+    Their forks lose what they inherited, and all that names their parent.
+    """
     gone = {copy.id for copy in copies if copy.trace_id in forgotten.sessions}
     gone.update(header["copy"] for header in headers_in(rows) if forgotten.covers(header))
     if "linked_trace_id" in rows.columns:
@@ -60,7 +63,11 @@ def _is_inherited(forgotten: Forgotten, rows: pl.DataFrame, headers: list[Header
 def _without_names(
     forgotten: Forgotten, rows: pl.DataFrame, cut: set[int], orphans: list[Header]
 ) -> pl.DataFrame:
-    """A fork inherits its session's name too. That its parent was excluded must not be lost."""
+    """Clears an orphan's references to its forgotten parent, and a `cut` fork's session name.
+
+    A fork inherits the name too. An orphan of an excluded parent is marked, so that it stays
+    excluded.
+    """
     if not (cut or orphans):
         return rows
     names = ("parent_place", "parent_session_id", "other_folders")
@@ -89,7 +96,7 @@ def without_content(which: Callable[[Copy], bool], rows: pl.DataFrame, copies: l
 
 
 def _renewed(rows: pl.DataFrame, copies: list[Copy], changed: set[int], how: str) -> Rows:
-    """A copy's id differs whenever its events do."""
+    """Gives the `changed` copies new ids, since an id must differ whenever the events do."""
     ids = {number: id_of(number, how) for number in changed}
     rows = rows.with_columns(col("copy").replace(ids)) if ids else rows
     return rows, [copy._replace(id=ids.get(copy.id, copy.id)) for copy in copies]
@@ -101,7 +108,10 @@ def rewrite(
     names: list[str],
     change: Callable[[pl.DataFrame, list[Copy]], Rows] = lambda *same: same,
 ) -> None:
-    """Each part is written anew if it changes, or holds anything that is no longer in use."""
+    """Applies `change` to the named parts.
+
+    A part is written anew only if it changes, or holds anything that is no longer in use.
+    """
     for name in names:
         part = Part(parts.read(name), catalog.copies_in(name))
         rows, copies = change(rows_of([part]), part.copies)

@@ -32,7 +32,10 @@ _MAY_BE_MISSING = (*TOKENS, *_OF_A_CALL, "answer_written")
 def ingest(
     policy: ContentPolicy, files: list[tuple[str, str]]
 ) -> tuple[list[FileResult], list[Part]]:
-    """`files` are paths with their stamps."""
+    """Reads and normalizes files, and returns a result for each and the parts to store.
+
+    `files` are paths with their stamps.
+    """
     results, puller = [], Puller()
     parts: list[Part] = []
     #: For each of the puller's copies, its file and its id.
@@ -144,7 +147,10 @@ def _extents(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _ties(calls: pl.DataFrame) -> pl.DataFrame:
-    """A usage entry may repeat one call, the replies up to the end of a run, or all calls."""
+    """Each copy's ties: of its `calls`, of its `runs`' totals, and those `sought` by summaries.
+
+    A usage entry may repeat one call, the replies up to the end of a run, or all calls.
+    """
     stamp, tokens = col("stamp"), col("tokens")
     is_first = (col("copy") != col("copy").shift()).fill_null(True)
     so_far = pl.when(kind="Step").then(tokens).cum_sum()

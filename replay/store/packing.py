@@ -1,4 +1,7 @@
-"""What is in a part. It describes its own copies, so that a lost catalog can be made again."""
+"""Packs rows into a part, and unpacks them.
+
+A part describes its own copies, so that a lost catalog can be made again.
+"""
 
 import io
 from collections.abc import Iterable

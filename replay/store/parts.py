@@ -21,7 +21,10 @@ class Parts:
         self.folder = folder
 
     def unknown_to(self, catalog: Catalog) -> list[str]:
-        """Left by a run that was killed, or by one that came after this catalog was backed up."""
+        """The part files that the catalog does not list.
+
+        A killed run leaves them, as does a run that came after this catalog was backed up.
+        """
         there = set(filter(_NAME.fullmatch, os.listdir(self.folder)))
         return sorted(there - catalog.known_parts())
 

@@ -28,12 +28,15 @@ class Copy(NamedTuple):
     calls: bytes
     #: The `EVENT_RULES` that it was read by.
     rules: int = 1
-    #: The same of each usage entry that may repeat a session which it does not name.
+    #: `ids.call_tie` of each usage entry that may repeat a session which it does not name.
     sought: bytes = b""
 
     @property
     def subject(self) -> tuple[str, str]:
-        """Equal for all readings of one session from one file, sealed since or not."""
+        """The file and the session that this copy is a reading of.
+
+        It is equal for all readings of one session from one file, sealed since or not.
+        """
         return sealed_name(self.path), self.trace_id
 
 
@@ -66,7 +69,10 @@ class Family(NamedTuple):
 
 
 def unnamed(path: str) -> str:
-    """A forgotten session's file is known by this, as its path tells its id and its project."""
+    """A hash of the path, which the catalog uses in place of a forgotten session's path.
+
+    The path itself would tell the session's id and its project.
+    """
     return hashlib.sha256(path.encode()).hexdigest()
 
 

@@ -60,14 +60,20 @@ def read_in_chunks(
 
 
 def _ingest(policy: ContentPolicy, files: Files) -> tuple[list[FileResult], list[Part]]:
-    """Polars starts threads when it is imported, so that must wait until the workers are forked."""
+    """Imports `ingest` in the worker, and calls it.
+
+    Polars starts threads when it is imported, so that must wait until the workers are forked.
+    """
     from replay.store.ingest import ingest
 
     return ingest(policy, files)
 
 
 def _chunks(files: Files, most: int) -> Iterator[Files]:
-    """Names begin with the time, so this order puts sessions of the same days in one part."""
+    """Splits the files, in order of name, into chunks of up to about `most` bytes.
+
+    Names begin with the time, so this order puts sessions of the same days in one part.
+    """
     weights = {
         file: FILE_OVERHEAD + size_of(file[1]) * (8 if file[0].endswith((".gz", ".zip")) else 1)
         for file in sorted(files, key=lambda file: os.path.basename(file[0]))
@@ -87,14 +93,20 @@ def _chunks(files: Files, most: int) -> Iterator[Files]:
 def replace_readings(
     catalog: Catalog, parts: Parts, results: list[FileResult], read: list[Part]
 ) -> None:
-    """For a store that covers only what is in its files now."""
+    """Stores the new parts, and drops all that was read from the same files before.
+
+    This is for a store that covers only what is in its files now.
+    """
     catalog.drop_copies_from(result.path for result in results)
     for part in read:
         parts.add(part, catalog)
 
 
 def add_readings(catalog: Catalog, parts: Parts, read: list[Part]) -> None:
-    """For a store that loses nothing: an earlier reading gives way only to what the latest has."""
+    """Stores the new parts, and keeps the events of earlier readings that they lack.
+
+    This is for the usual store, which loses nothing.
+    """
     from replay.store.remains import remains
 
     latest = [copy for part in read for copy in part.copies]

@@ -20,7 +20,10 @@ _PATHS = "paths.json"
 
 
 def folder_for(home: Path, paths: list[str]) -> Path:
-    """Makes it, and removes the stores of PATHs that are gone or long unused."""
+    """The store's folder for these PATHs, or the usual one for none, created if need be.
+
+    It also removes the stores of PATHs that are gone or long unused.
+    """
     digest = hashlib.sha256(repr(paths).encode()).hexdigest()[:16]
     folder = home / "store" / (f"paths-{digest}" if paths else USUAL)
     try:
@@ -53,7 +56,11 @@ def _drop_stale(home: Path) -> None:
 
 
 def _has_its_paths(folder: Path) -> bool:
-    """One that does not say is an earlier version's, unless it is just being made."""
+    """Whether all the PATHs that a store was made for still exist.
+
+    A store that does not list them is an earlier version's and gives False, unless it is just being
+    made.
+    """
     try:
         paths = json.loads((folder / _PATHS).read_bytes())
     except (FileNotFoundError, ValueError):

@@ -51,7 +51,7 @@ class Intake(NamedTuple):
 
 
 class Store:
-    """After `refresh`, a snapshot that other runs do not disturb."""
+    """One store's catalog and parts. After `refresh`, a snapshot that other runs do not disturb."""
 
     def __init__(self, folder: Path, is_usual: bool) -> None:
         self.folder = folder
@@ -77,7 +77,7 @@ class Store:
             return self._refresh(search, policy, read)
 
     def open_as_it_is(self, forgotten: Forgotten) -> None:
-        """Without looking at its files, which may be gone or far away."""
+        """Opens the store without looking at its source files, which may be gone or far away."""
         catalog = self._open()
         if upkeep.is_due(catalog, self._parts, forgotten):
             with self._writing():
@@ -121,7 +121,7 @@ class Store:
         return families, self._catalog.traces_of(families)
 
     def families(self) -> list[Family]:
-        """Oldest first."""
+        """All families, oldest first."""
         return self._catalog.families()
 
     def sources(self) -> list[tuple[str, str, str, list[str]]]:
@@ -205,7 +205,10 @@ class Store:
     def _update(
         self, listing: Listing, policy: ContentPolicy, read: Reader, problems: list[str]
     ) -> int:
-        """Each chunk is committed as it comes, so an interrupted run keeps what it has read."""
+        """Reads the new and changed files into the store, and returns how many there were.
+
+        Each chunk is committed as it comes, so an interrupted run keeps what it has read.
+        """
         catalog, parts = self._catalog, self._parts
         changes = Changes(catalog, parts, listing.stamps, policy)
         with catalog.transaction():

@@ -42,7 +42,7 @@ def with_orphans(catalog: Catalog, parts: Parts) -> list[str]:
 
 
 def _copies_in(parts: Parts, name: str) -> list[Copy]:
-    """A damaged part gives none."""
+    """The copies that a part's own metadata lists. A damaged part gives none."""
     from replay.store.packing import copies_in
 
     try:
@@ -81,7 +81,7 @@ def drop_damaged(
 
 
 def _without_a_successor(catalog: Catalog, copies: list[Copy]) -> list[Copy]:
-    """Those of which the catalog has no reading that reaches as far."""
+    """The `copies` of which the catalog has no reading that reaches as late."""
     reach: dict[tuple[str, str], int] = {}
     for known in chain.from_iterable(catalog.copies_from(copy.path for copy in copies).values()):
         reach[known.subject] = max(known.last, reach.get(known.subject, 0))

@@ -22,7 +22,10 @@ Typed = Mapping[str, str | Sequence[str]]
 
 
 class SessionFacts(NamedTuple):
-    """What the spans table knows. `user`, `repo` and `labels` are there only from a bundle."""
+    """What the spans table knows of a session.
+
+    `user`, `repo` and `labels` are there only from a bundle.
+    """
 
     trace_id: str
     session: str
@@ -61,7 +64,7 @@ class Attribution:
         }
 
     def labels(self, facts: SessionFacts) -> dict[str, str]:
-        """The people file has the last word."""
+        """A session's labels: its own or else the defaults, overridden by the people file."""
         own = json.loads(facts.labels) if facts.labels else self._labels
         return {**own, **self._people.labels.get((facts.user or self._user or "").casefold(), {})}
 
@@ -73,7 +76,10 @@ def require_known(keys: Collection[str], labels: Collection[str]) -> None:
 
 
 class Where:
-    """A value is kept by any of its key's names, and a row by all the keys. It can travel."""
+    """The `--where` filter. It can be sent to a worker.
+
+    A value is kept if it matches any name given for its key, and a row if all its keys are kept.
+    """
 
     def __init__(self, config: Config, typed: Typed) -> None:
         self.names: dict[str, list[str]] = {}
@@ -87,7 +93,7 @@ class Where:
         self.session_keys = [key for key in self.names if key in SESSION_KEYS or key not in KEYS]
 
     def keeps(self, key: str, value: str | None) -> bool:
-        """An empty name stands for no value."""
+        """Whether a value matches any of the key's names. An empty name stands for no value."""
         return any(_matches(key, value, name) if value else not name for name in self.names[key])
 
     def keeps_session(self, keys: Keys) -> bool:

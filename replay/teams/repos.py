@@ -17,14 +17,17 @@ Checkouts = dict[str, list[tuple[int, str]]]
 
 
 class Repos:
-    """It can travel to a worker."""
+    """The known checkouts and their repositories' names. It can be sent to a worker."""
 
     def __init__(self, config: Config) -> None:
         self._file, self._home = config.home / "repos.json", str(config.user_home)
         self._checkouts = self._load()
 
     def name(self, cwd: str, last_activity: int) -> str:
-        """A folder that is in no known checkout goes by its own name."""
+        """The name of the repository that `cwd` was in at `last_activity`.
+
+        A folder that is in no known checkout goes by its own name.
+        """
         for folder in self._upwards(cwd):
             if held := self._checkouts.get(folder):
                 return max((made for made in held if made[0] <= last_activity), default=held[0])[1]
@@ -43,7 +46,10 @@ class Repos:
             self._save({k: held for k, held in self._checkouts.items() if k in folders})
 
     def _upwards(self, cwd: str) -> list[str]:
-        """A home folder may be a checkout of settings, which does not own all that is in it."""
+        """`cwd` and the folders above it, stopping short of the home folder.
+
+        A home folder may be a checkout of settings, which does not own all that is in it.
+        """
         folders = [str(folder) for folder in (Path(cwd), *Path(cwd).parents)]
         if self._home in folders:
             return folders[: max(folders.index(self._home), 1)]
@@ -67,7 +73,10 @@ class Repos:
 
 
 def _with_checkouts(known: Checkouts, found: list[tuple[str, int, str]]) -> Checkouts:
-    """A renamed origin holds for the checkout's past too, and a new clone only from then on."""
+    """Merges the checkouts just found into the known ones.
+
+    A renamed origin holds for the checkout's past too, and a new clone only from then on.
+    """
     checkouts = dict(known)
     for folder, made, name in found:
         held = checkouts.get(folder, [])
@@ -77,7 +86,10 @@ def _with_checkouts(known: Checkouts, found: list[tuple[str, int, str]]) -> Chec
 
 
 def _checkouts_at(folder: str) -> Iterator[tuple[str, int, str]]:
-    """The folder's own, and its deleted worktrees, whose time is not known."""
+    """Yields the path, creation time and repository of a checkout and its deleted worktrees.
+
+    A deleted worktree's time is not known, and is given as 0.
+    """
     if not (common := git.common_folder(Path(folder))):
         return
     main = common.parent.name if common.name.startswith(".") else common.name.removesuffix(".git")
@@ -92,7 +104,10 @@ def _checkouts_at(folder: str) -> Iterator[tuple[str, int, str]]:
 
 
 def repo_of(url: str) -> str:
-    """`owner/name`, with no host and no credentials. A local path has no owner."""
+    """The repository in a git URL as `owner/name`, with no host and no credentials.
+
+    A local path has no owner.
+    """
     if re.search(r"[?#;].*@", url):  # the end of a password, or of a token in a query
         return ""
     remote = re.fullmatch(
