@@ -15,7 +15,10 @@ col = pl.col
 
 
 def with_counted(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.DataFrame:
-    """Adds `counted`, and takes out of each summary the calls that went out without it."""
+    """Adds `counted`: whether the destination already has a span's usage in some form.
+
+    It also takes out of each summary the calls that were sent without it.
+    """
     if delivered.is_empty():
         return spans.with_columns(counted=False)
     calls = delivered.filter(col("fingerprint").is_not_null())
@@ -31,7 +34,11 @@ def with_counted(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.DataFrame:
 
 
 def _is_among(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.Expr:
-    """Calls with different responses are never one. Format 1 noted none, but its span may say."""
+    """Whether each span is one of the delivered `calls`, by fingerprint.
+
+    Calls with different responses are never the same. Ledger format 1 noted no response, so that of
+    our span with the same id is used.
+    """
     ours = spans.select("span_id", "fingerprint", "response").with_row_index()
     ours = ours.filter(col("fingerprint").is_in(calls["fingerprint"].implode()))
     theirs = calls.join(ours.select("span_id", own="response"), on="span_id", how="left")
@@ -42,12 +49,18 @@ def _is_among(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.Expr:
 
 
 def _is_in_a_whole_summary(calls: pl.DataFrame) -> pl.Expr:
-    """The first rules sent every summary whole."""
+    """Whether each call is covered by a summary that was sent under version 1 of the rules.
+
+    Those rules sent every summary whole, with no known call taken out.
+    """
     return col("summed_at").is_in(calls.filter(rules=1)["called"].implode()).fill_null(False)
 
 
 def _is_withdrawn(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.Expr:
-    """An old bundle may come after the same session has gone out by newer rules."""
+    """Whether each span is one that the newer rules of its delivered trace no longer make.
+
+    An old bundle may be uploaded after the same session was sent under newer rules.
+    """
     if not (spans["rules"] < delivered["rules"].max()).any():
         return pl.lit(False)
     newest = delivered.filter(col("rules") == pl.max("rules").over("trace_id"))
@@ -57,7 +70,7 @@ def _is_withdrawn(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.Expr:
 
 
 def _with_summaries_less_absent_calls(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """Those of their pools that were sent, and are not at hand now."""
+    """Takes out of each unsent summary its pool's calls that were sent and are not in `spans`."""
     absent = calls.join(spans.select("span_id"), on="span_id", how="anti").unique("span_id")
     absent = absent.filter(~col("fingerprint").is_in(spans["fingerprint"].implode()))
     absent = absent.select("start", pool=pool_among(spans), sent=col("tokens").fill_null(0))
@@ -69,9 +82,11 @@ def _with_summaries_less_absent_calls(spans: pl.DataFrame, calls: pl.DataFrame) 
 
 
 def _with_summed_up_calls_counted(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    """A summary went out with more than is left of it now. That covers the calls found since.
+    """Marks as `counted` the unsent calls whose tokens went out in a summary.
 
-    Those are the latest, and replies before the side calls that a sum may leave out.
+    If a summary was sent with more tokens than are left of it now, the surplus covers the calls
+    found since. Replies are covered first, the latest first, and then the side calls, which a
+    summary may leave out.
     """
     sent = calls.filter(is_summary).unique("fingerprint")
     now = spans.filter(is_summary).select("fingerprint", left="tokens").unique("fingerprint")

@@ -1,4 +1,4 @@
-"""A backend with its ledger, and whether that ledger is true of it.
+"""Pairs a backend with its ledger, and checks that the ledger is really that backend's.
 
 No change of settings may silently send everything again, or silently send nothing.
 """
@@ -85,7 +85,7 @@ class Destination(ExitStack):
 
     @property
     def page(self) -> str | None:
-        """Where a person can look at the project, once that has been found."""
+        """The URL of the project's web page, once the project has been found."""
         project_id = self.reader.project_id if self.knows_project else None
         return self.backend.page(project_id) if project_id else None
 
@@ -99,12 +99,15 @@ class Destination(ExitStack):
         return self.reader.failure if self.reads_back else None
 
     def open_requests(self) -> list[Request]:
-        """Those to clear up before anything is sent."""
+        """The ledger's requests whose outcome must be settled before anything is sent."""
         unread = (State.ACCEPTED, State.SET_ASIDE) if self.reads_back else ()
         return self.ledger.requests(State.DOUBT, *unread)
 
     def is_as_recorded(self) -> bool:
-        """Where the backend is read this asks it, since its project may have been made anew."""
+        """Whether the settings and the project are still those that the ledger has recorded.
+
+        With reading back on, this asks the backend, since the project may have been made anew.
+        """
         known = self._known
         facts = {**self._secrets, **self._whereabouts(), "read_back": self._wants_read_back}
         if self._twin or any(known.get(name) != fact for name, fact in facts.items()):
@@ -114,7 +117,10 @@ class Destination(ExitStack):
         )
 
     def question(self) -> str | None:
-        """Why the ledger may not be this backend's, where reading back cannot tell."""
+        """The question to stop at if the ledger may not be this backend's, or else None.
+
+        There is none where reading back can tell.
+        """
         if self.reads_back or self.options.same_account:
             return None
         known = self._secrets | self._known
@@ -132,9 +138,10 @@ class Destination(ExitStack):
         )
 
     def inherit(self) -> None:
-        """Takes up what went to this address under another ledger, and may not be listed.
+        """Copies in other ledgers' deliveries to this address that the backend may not list.
 
-        That is what `--to otlp` has just sent or, where old spans are hidden, all of the project's.
+        Those are what `--to otlp` has just sent or, where the backend hides old spans, all of the
+        project's.
         """
         backend = self.backend
         if not self.reads_back or "project_id" in self._known:
@@ -161,7 +168,11 @@ class Destination(ExitStack):
         )
 
     def confirm(self, up_to: int) -> None:
-        """Makes the ledger this backend's, or raises. Requests after `up_to` are this run's."""
+        """Records in the ledger that it is this backend's, or raises the open `question`.
+
+        If the project has changed, the requests up to `up_to` are to be read back again. Later ones
+        are this run's.
+        """
         if question := self.question():
             raise ReplayError(question)
         facts = self._whereabouts()
@@ -173,7 +184,10 @@ class Destination(ExitStack):
         self.ledger.remember(facts)
 
     def remember_secrets(self) -> None:
-        """Changed ones count only once the user, or reading back, has said what they mean."""
+        """Saves the hashes of the current credentials and URL path in the ledger.
+
+        Call it only once the user, or reading back, has settled what a change of them means.
+        """
         self.ledger.remember(self._secrets)
 
     def remember_read_back(self) -> None:
@@ -181,7 +195,7 @@ class Destination(ExitStack):
 
     @cached_property
     def _secrets(self) -> dict[str, str]:
-        """A path may hold a key too, so both are kept as salted hashes."""
+        """Salted hashes of the credentials and of the URL's path, which may hold a key too."""
         salt = self._known.get("salt") or os.urandom(16).hex()
         return self._hashed(salt, self.backend.headers)
 
@@ -203,7 +217,11 @@ class Destination(ExitStack):
         return {"places": [[*place] for place in places], "aliases": sorted(aliases)}
 
     def _warnings(self) -> Iterator[str]:
-        """A ledger's name is the user's own word on what is one place, so it stops nothing."""
+        """Yields warnings that the ledger may not be this backend's.
+
+        A ledger named with `--destination` is the user's own word on what is one place, so a
+        mismatch only warns.
+        """
         if self.options.dry_run and not self.backend.missing and (question := self.question()):
             yield f"A real run would stop and ask: {question}."
         if (name := self.options.destination) and not self.reads_back:
@@ -230,7 +248,10 @@ class Destination(ExitStack):
             self.ledger, self._known = same, same.facts()
 
     def _other_ledgers(self) -> Iterator[Ledger]:
-        """The latest used first. One that cannot be opened is its own destination's problem."""
+        """Yields the other ledgers that have deliveries, the latest used first.
+
+        One that cannot be opened is skipped: that is its own destination's problem.
+        """
         files = set(self._own_file.parent.glob("*.sqlite")) - {self._own_file, self.ledger.file}
         for file in sorted(files, key=os.path.getmtime, reverse=True):
             with suppress(ReplayError):
@@ -257,7 +278,7 @@ def _slug(text: str) -> str:
 
 
 def _places_of(ledger: Ledger) -> list[Place]:
-    """One of format 1 or 2 tells it by its file's name alone."""
+    """The places that a ledger has served. For formats 1 and 2, only its file's name tells."""
     if places := ledger.facts().get("places"):
         return [Place(*place) for place in places]
     named = re.fullmatch(r"https?-(.+?)-([1-9]\d{1,4})-(.*)-\w{12}", ledger.file.stem)

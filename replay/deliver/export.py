@@ -37,12 +37,16 @@ class Export(NamedTuple):
     held_back: int
     excluded_sessions: int
     content: bool
-    #: It names no user for itself, or for some of its sessions.
+    #: No user is set, and the export is empty or has a session without a user.
     is_anonymous: bool
 
 
 def export(job: Job, target: str, form: str, traces: str | None, settle: float) -> Export:
-    """A bundle holds the one table, from which an upload makes traces of either shape."""
+    """Writes the sessions' final spans to `target`, as a bundle, OTLP JSON or flat Parquet.
+
+    `traces` applies to OTLP JSON only: a bundle holds the spans table, from which an upload makes
+    traces of either shape.
+    """
     with leftovers.scratch_folder(job.store.folder) as scratch:
         sorter, counts, labels = _Sorter(scratch), Counter[str](), set[str]()
         stays = live_stays(job.config, job.store.working_directories())
@@ -100,7 +104,7 @@ class _Sorter:
         self._sessions: list[tuple[int, str, Path, int, int]] = []
 
     def add(self, spans: pl.DataFrame) -> None:
-        """The slices of `in_order`, one after another."""
+        """Writes one slice of `in_order` to disk. Slices must be added in their order."""
         file = self._folder / f"{len(self._sessions):012}.parquet"
         spans.write_parquet(file, compression="lz4", statistics=False)
         sessions = spans.select("trace_id", "start").with_row_index().group_by("trace_id")
@@ -123,7 +127,10 @@ class _Sorter:
 
 
 def _gathered(runs: list[tuple[Path, int, int]]) -> pl.DataFrame:
-    """Reads each file once, and only from the first row wanted to the last."""
+    """Loads runs of rows, each (file, first row, count), into one frame.
+
+    It reads each file once, and only from the first row wanted to the last.
+    """
     ranges: dict[Path, tuple[int, int]] = {}
     joined: list[tuple[Path, int, int]] = []
     for file, first, rows in runs:

@@ -29,7 +29,10 @@ _AS_THEY_ARE = (
 def write_flat(
     file: IO[bytes], parts: Iterable[pl.DataFrame], labels: Collection[str], selection: Selection
 ) -> None:
-    """`labels` are the distinct values of that column, in all parts."""
+    """Writes the spans as one Parquet table, with a column for each label.
+
+    `labels` are the distinct values of the `labels` column, in all parts.
+    """
     names = sorted({name for text in labels for name in json.loads(text)})
     schema = _flat(pl.DataFrame(schema=COLUMNS), names, selection).to_arrow().schema
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:

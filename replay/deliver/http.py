@@ -1,4 +1,4 @@
-"""HTTP exchanges that are timed by their silence, and really end when they are given up."""
+"""The HTTP client. Requests time out on silence, and stop sending when they are given up."""
 
 import gzip
 import json
@@ -59,7 +59,10 @@ def patiently(
 
 
 class Client:
-    """With no whole reply, it raises one of the errors of `replies`. Threads may share it."""
+    """An HTTP client for one backend. Threads may share it.
+
+    A request that gets no whole reply raises one of the errors of `replies`.
+    """
 
     def __init__(self, backend: Backend, config: Config, watcher: Watcher) -> None:
         self._backend = backend
@@ -77,7 +80,7 @@ class Client:
         self._closed = False
 
     def close(self) -> None:
-        """Gives up what is under way. Idle connections end in the ordinary way."""
+        """Aborts the requests under way. Idle connections are closed in the ordinary way."""
         self._closed = True
         if not any(thread.name == __name__ for thread in threading.enumerate()):
             for connection in self._answered:
@@ -92,7 +95,7 @@ class Client:
         return self._exchange("POST", self._backend.url, "", _Body(body), headers=headers)
 
     def ask(self, path: str, query: Query, document: object = None) -> Reply:
-        """Of the read address. With a `document`, it is a POST."""
+        """GETs a path below the read address, or POSTs `document` to it as JSON."""
         base = self._backend.read_url or ""
         if document is None:
             return self._exchange("GET", base, path, _Body(b""), params=query)
@@ -100,7 +103,10 @@ class Client:
         return self._exchange("POST", base, path, body, params=query, headers=headers)
 
     def _exchange(self, method: str, base: str, path: str, body: "_Body", **more: Any) -> Reply:
-        """On a thread of its own, as no socket's timeout ends a reply that comes drop by drop."""
+        """Makes one request, and returns the whole reply.
+
+        It runs on a thread of its own, as no socket timeout ends a reply that trickles in.
+        """
         timeout, began = self._backend.timeout, time.monotonic()
         result: Future[Reply] = Future()
 
@@ -138,7 +144,7 @@ class Client:
 
 
 class _Body:
-    """Goes to the socket piece by piece, so that the timeout is on each piece alone."""
+    """A request body that is written in pieces, so that the timeout applies to each piece."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -159,7 +165,10 @@ class _Body:
 
 
 def _resets_when_closed(resets: bool) -> tuple[int, int, bytes]:
-    """Otherwise the kernel goes on sending what it holds, even after a kill."""
+    """The `setsockopt` arguments that say whether closing a socket resets the connection.
+
+    Without a reset the kernel goes on sending what it holds, even after a kill.
+    """
     layout = "HH" if sys.platform == "win32" else "ii"
     return socket.SOL_SOCKET, socket.SO_LINGER, struct.pack(layout, resets, 0)
 
@@ -205,9 +214,11 @@ def _read(response: requests.Response, sent: _Body) -> Reply:
 
 
 def _failure(error: BaseException, body: _Body, timeout: float) -> ReplayError:
-    """Named by its first cause: the outer messages quote the URL, which may hold a key.
+    """Turns a transport error into the error of `replies` that says what may have been stored.
 
-    Only a whole body can have been stored, whatever a proxy makes the error look like.
+    The message comes from the innermost cause: the outer ones quote the URL, which may hold a key.
+    Only a body that was sent whole can have been stored, whatever a proxy makes the error look
+    like.
     """
     origin = error
     while inner := origin.__cause__ or origin.__context__:

@@ -108,7 +108,10 @@ class Complete(NamedTuple):
 
 
 class Ledger:
-    """Reads as empty, and writes no file, until it is held `exclusive`. Threads may share it."""
+    """The SQLite record of one destination's requests. Threads may share it.
+
+    A new one reads as empty, and writes no file, until it is held `exclusive`.
+    """
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -148,7 +151,10 @@ class Ledger:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """The file appears whole, so one without our tables is always a damaged one."""
+        """Locks the ledger for this run, and creates its file if there is none.
+
+        The file is created atomically, so one without our tables is always a damaged one.
+        """
         disk.private_folder(self.file.parent)
         with disk.locked(self.file.with_suffix(".lock"), 0, "this destination"):
             if not self.file.exists():
@@ -176,7 +182,11 @@ class Ledger:
 
     @contextmanager
     def _writing(self, durable: bool = False) -> Iterator[sqlite3.Connection]:
-        """Only intent must wait for the disk: an outcome lost to a power cut leaves a doubt."""
+        """Opens a write transaction, which is synced to disk only if `durable`.
+
+        Only the entry made before a request needs that: an outcome lost to a power cut just leaves
+        the request in doubt.
+        """
         with self._access(), self._db:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             yield self._db
@@ -199,7 +209,7 @@ class Ledger:
             db.execute(update, [state, time.time(), note, on_its_way, request])
 
     def forget(self, request: int) -> None:
-        """For one that cannot have stored anything. Its id is never used again."""
+        """Deletes a request that cannot have stored anything. Its id is never used again."""
         with self._writing() as db:
             db.execute("DELETE FROM requests WHERE id = ?", [request])
             db.execute("DELETE FROM blobs WHERE id = ?", [request])
@@ -211,7 +221,7 @@ class Ledger:
                 _Row.of(spans).write(db, None, state, note=note)
 
     def move(self, requests: Iterable[Request], note: str | None = None) -> None:
-        """Gives each the `state` and `attempts` that it comes with."""
+        """Saves each request's `state` and `attempts`."""
         with self._writing() as db:
             for request in requests:
                 db.execute(
@@ -240,7 +250,10 @@ class Ledger:
                 _Row.of(other.spans_of(request.id)).write(db, None, *facts, note="taken over")
 
     def distrust(self, up_to: int, on_its_way: float) -> None:
-        """What it knows up to this request may be another project's, and is to be read again."""
+        """Marks what is recorded as to be read back again, as it may be another project's.
+
+        The attempts of the requests up to `up_to` are reset.
+        """
         with self._writing() as db:
             db.execute(
                 "UPDATE requests SET attempts = 0, on_its_way = MAX(on_its_way, ?) WHERE id <= ?",
@@ -296,7 +309,10 @@ class Ledger:
         return filled_out(spans, {"prompt_trace_id": TEXT})[list(COLUMNS)]
 
     def history(self, spans: "pl.DataFrame", up_to: int) -> "pl.DataFrame":
-        """Each entry that may be of the same trace, call or pool, with its request's facts."""
+        """The entries that may share a trace, call or pool with `spans`, up to request `up_to`.
+
+        Each has its request's id, state and attempts.
+        """
         import polars as pl
 
         names = json.dumps([*spans["trace_id"].unique(), *_pools(spans)])
@@ -323,7 +339,11 @@ class Ledger:
     def mark_complete(
         self, signature: str, families: list[Family], counts: dict[int, Complete]
     ) -> None:
-        """A family's row is keyed by one of its traces, and so replaces its former self."""
+        """Records the counts of the families that have nothing left to send.
+
+        A family's row is keyed by one of its traces, so it replaces the row from before the family
+        changed.
+        """
         rows = [(f.trace_id, f.id, signature, *counts[f.id]) for f in families if f.id in counts]
         with self._writing() as db:
             db.executemany("REPLACE INTO complete VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
@@ -333,7 +353,7 @@ class Ledger:
             db.execute("DELETE FROM complete")
 
     def facts(self) -> dict[str, Any]:
-        """What it knows of its destination."""
+        """What the ledger has recorded about its destination, by name."""
         return {name: json.loads(text) for name, text in self._query("SELECT * FROM facts")}
 
     def remember(self, facts: Mapping[str, object]) -> None:
@@ -343,7 +363,7 @@ class Ledger:
 
 
 class _Row(NamedTuple):
-    """A request's spans, made ready outside the lock."""
+    """A request's spans, serialized for the database before the lock is taken."""
 
     blob: bytes
     traces: list[str]

@@ -31,7 +31,10 @@ class Stay(NamedTuple):
 
 
 def live_stays(config: Config, projects: Iterable[str]) -> list[Stay]:
-    """Looks for the extension now, and remembers: it may be gone when its sessions are sent."""
+    """Returns when and where the extension has been installed, after looking for it now.
+
+    The result is saved, as the extension may be gone by the time its sessions are sent.
+    """
     file = config.home / "live-extension.json"
     try:
         known = [Stay(*stay) for stay in json.loads(file.read_bytes())["stays"]]
@@ -60,7 +63,10 @@ def _installed(config: Config, projects: Iterable[str]) -> Iterator[Stay]:
 
 
 def _ended_if_gone(stay: Stay) -> Stay:
-    """Deleting a file touches its folder, so that time is the latest at which it can have gone."""
+    """Sets a stay's end if the extension's file is gone.
+
+    Deleting a file touches its folder, so the folder's mtime is the latest that it can have gone.
+    """
     if stay.until is not None or os.path.exists(stay.path):
         return stay
     folder = os.path.dirname(stay.path)

@@ -1,4 +1,4 @@
-"""How to upload. The names are the command line's."""
+"""The options of an upload, named as on the command line."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class UploadOptions(NamedTuple):
     retry_for: float = RETRY_SECONDS
     include_live: bool = False
     same_account: bool = False
-    #: None is as the ledger remembers.
+    #: None uses the choice that the ledger remembers.
     read_back: bool | None = None
     resend: bool = False
     set_aside: str | None = None

@@ -16,7 +16,7 @@ FAST_SECONDS = 2
 
 
 class Window:
-    """The bytes that may be in flight: few enough to arrive well within the timeout.
+    """Limits the bytes in flight to what can arrive well within the timeout.
 
     A proxy may take a whole request at once, and is then silent until it has passed it on.
     """
@@ -39,7 +39,10 @@ class Window:
         )
 
     def accepted(self, size: int, load: int, seconds: float) -> None:
-        """`load` is what was in flight, this request included."""
+        """Adjusts the limits to how long an accepted request took.
+
+        `load` is the bytes that were in flight, this request included.
+        """
         self._connections = min(2 * self._connections, CONNECTIONS)
         if seconds < FAST_SECONDS:
             self._request = max(self._request, 2 * size)
@@ -49,7 +52,10 @@ class Window:
             self._bytes = max(load // 2, REQUEST_BYTES)
 
     def failed(self, size: int, load: int) -> None:
-        """No later request of this run is as large again."""
+        """Lowers the limits after a request failed.
+
+        Unless it was small, no later request of this run is as large again.
+        """
         self._connections = 1
         self._bytes = max(min(self._bytes, load) // 4, self._least)
         if size > SMALL_BYTES:
@@ -57,7 +63,10 @@ class Window:
 
 
 class Pacer:
-    """A request's days count from before it is sent until the pace's seconds after its reply."""
+    """Delays requests so that they keep to a backend's `Pace`.
+
+    A request's days count from before it is sent until the pace's seconds after its reply.
+    """
 
     def __init__(self, pace: Pace, recent: Iterable[tuple[float, set[int]]]) -> None:
         self._pace, self._lock = pace, threading.Lock()

@@ -45,7 +45,10 @@ def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
-    """Makes these entries due again. They stay, since a root's first start must not be lost."""
+    """Makes the history's entries that match `which` due again, except those left to live.
+
+    They are not removed, since a root's first start must not be lost.
+    """
     which = which & ~in_state(State.LIVE)
     return history.with_columns(
         state=pl.coalesce(_becomes(State.DUE, which), "state"),
@@ -97,7 +100,10 @@ def with_states(
 
 
 def standing(history: pl.DataFrame) -> pl.DataFrame:
-    """The deliveries that no later entry has found missing. A root's count is its version."""
+    """The history's deliveries that no later entry has found missing.
+
+    A root can be sent more than once, and its `covers` count tells the versions apart.
+    """
     delivered, covers = history.filter(in_state(*DELIVERED)), col("covers").fill_null(0)
     missed = history.filter(in_state(State.DUE)).select("span_id", at="request", least=covers)
     if missed.is_empty():
@@ -108,7 +114,7 @@ def standing(history: pl.DataFrame) -> pl.DataFrame:
 
 
 def bearing_on(spans: pl.DataFrame, entries: pl.DataFrame) -> pl.DataFrame:
-    """The entries that may stand for one of these spans: itself, its call, or a sum."""
+    """The entries that may stand for one of these spans: itself, its call, or a summary of it."""
     names = pl.concat([spans["trace_id"], spans["pool"], spans["stands_for"].explode()])
     ours = names.drop_nulls().unique().implode()
     return entries.filter(
@@ -199,7 +205,10 @@ def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
 
 
 def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) -> pl.DataFrame:
-    """The prompts during which the backend has another's spans, and none of ours."""
+    """The due spans of the prompts that the backend shows were traced live.
+
+    Those are the prompts during which it has someone else's spans, and none of ours.
+    """
     foreign = stored.filter(~among("span_id", spans), ~among("span_id", history))
     ours = spans.filter(among("span_id", stored))
     prompts = spans.filter(col("kind") == "prompt", in_state(State.DUE), _SHARES_LIVE_IDS)
@@ -212,7 +221,10 @@ def seen_live(spans: pl.DataFrame, stored: pl.DataFrame, history: pl.DataFrame) 
 
 
 def with_live_extension(spans: pl.DataFrame, stays: list[Stay]) -> pl.DataFrame:
-    """Marks the prompts of this machine that began while it was there. A bundle keeps the mark."""
+    """Sets `live_extension` on local prompts that began while the extension was installed.
+
+    A bundle keeps the mark.
+    """
     if not stays:
         return spans
     installed = pl.any_horizontal(
@@ -226,7 +238,10 @@ def with_live_extension(spans: pl.DataFrame, stays: list[Stay]) -> pl.DataFrame:
 
 
 def with_presumed_live(spans: pl.DataFrame, stays: list[Stay], read: list[str]) -> pl.DataFrame:
-    """Where reading cannot tell, hold back the prompts that began while the extension was there."""
+    """Gives the state `LIVE` to the prompts that began while the live extension was installed.
+
+    This applies only where reading back cannot tell whether they were traced.
+    """
     spans = with_live_extension(spans, stays)
     if spans["live_extension"].any():
         told = _SHARES_LIVE_IDS & col("trace_id").is_in(read)

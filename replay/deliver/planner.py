@@ -54,7 +54,10 @@ class Planner:
         self._by_prompt = traces == "prompt"
 
     def for_upload(self, spans: pl.DataFrame, resend: bool) -> pl.DataFrame:
-        """Only what is due is read. A resend forgets what earlier runs sent, but not where."""
+        """Plans a batch for an upload, reading back only the spans that are due.
+
+        A resend forgets what earlier runs sent, but not which traces it went to.
+        """
         spans, history = self._with_history(spans)
         sent = plan.standing(history)
         if resend:
@@ -65,9 +68,10 @@ class Planner:
         return self._concluded(planned, reading)
 
     def for_verify(self, spans: pl.DataFrame, repair: bool) -> pl.DataFrame:
-        """Everything is read, and the ledger is not believed about a span that is not `listed`.
+        """Plans a batch for `verify`, reading back every final span, and adds `listed`.
 
-        A repair enters that in the ledger, so that the next upload finishes one that fails.
+        The ledger is not believed about a span that is not listed. A repair enters such spans in
+        the ledger as due, so that the next upload finishes a repair that fails.
         """
         assert self._reader
         spans, history = self._with_history(spans)
@@ -105,9 +109,9 @@ class Planner:
         sent: pl.DataFrame,
         which: pl.Expr,
     ) -> tuple[pl.DataFrame, pl.DataFrame, _Reading]:
-        """The spans in their traces, the same with states, and what the backend has of `which`.
+        """Returns the spans in their traces, the same with states, and a reading of `which`.
 
-        What is found can move other spans to a trace not yet read, so it goes in rounds.
+        What is found can move other spans to a trace not yet read, so it reads in rounds.
         """
         known = sent.select("span_id", table.sent_in)
         in_traces = shaped(spans, known, self._by_prompt)
@@ -136,10 +140,11 @@ class Planner:
         reading: _Reading,
         searched: set[str],
     ) -> _Reading:
-        """Looks by session where another machine may have had other files than this one.
+        """Extends the reading with a search by session, for spans sent in unexpected traces.
 
-        It may have had a subagent's parent, a recording that draws the prompts otherwise, or a
-        fork alone, whose inherited calls it then gave to another session.
+        Another machine may have had other files than this one: a subagent's parent, a recording
+        that divides the prompts differently, or a fork alone, whose inherited calls it then gave to
+        another session.
         """
         assert self._reader
         is_absent = ~among("span_id", reading.stored) & ~table.is_root
@@ -191,7 +196,11 @@ class Planner:
         return self._with_states(spans, pl.concat([history, *entered], how="diagonal"))
 
     def _concluded(self, spans: pl.DataFrame, reading: _Reading) -> pl.DataFrame:
-        """A call may be stored in any trace of its family, so all of that waits for a read."""
+        """Finishes the plan: adds `unread` and `holder`, and marks what is presumed live.
+
+        A call may be stored in any trace of its family, so one unread trace makes the whole family
+        wait.
+        """
         asked, trace = reading.asked, col("sent_in")
         elsewhere = self._reader.elsewhere if self._reader else {}
         held = asked.filter(trace.is_in(list(elsewhere))).select("trace_id", "sent_in")
@@ -226,9 +235,10 @@ def _orphans(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def _likely_places(spans: pl.DataFrame, is_new: pl.Expr) -> pl.DataFrame:
-    """Where they would be sent, and where they would be had they gone in the other shape.
+    """The traces to look for these spans in: their own, and those of the other `--traces` shape.
 
-    A session that is new to the ledger is tried by its first and last prompts, or else side calls.
+    For a session that is new to the ledger, only its first and last prompts are tried, or else its
+    side calls.
     """
     is_prompt = col("kind") == "prompt"
     units = spans.filter(is_prompt | col("purpose").is_not_null(), ~col("by_prompt"), is_new)

@@ -17,7 +17,10 @@ RETRY_SECONDS = 3
 
 
 def probe(config: Config, backend: Backend, name: str | None, watcher: Watcher) -> str | None:
-    """Raises if an upload could not work. Returns the question that one would stop at, if any."""
+    """Checks that an upload could work, and raises if not.
+
+    Returns the question that an upload would stop at, if any.
+    """
     options = UploadOptions(name, retry_for=RETRY_SECONDS)
     with Destination(config, backend, options, watcher) as destination:
         is_found = destination.knows_project and destination.reader.find_project()

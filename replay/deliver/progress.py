@@ -22,7 +22,7 @@ class Progress:
             self.stays = live_stays(job.config, job.store.working_directories())
         picked = job.selection.agent, job.where.names, job.exclusion
         selection = picked, self.stays, destination.reads_back
-        #: All that decides which of a family's spans are due, the clock aside.
+        #: A hash of all that decides which of a family's spans are due, the clock aside.
         self._signature = hashlib.sha256(repr((__version__, selection)).encode()).hexdigest()[:16]
         #: For each family that this run has looked at: `plan.counts`, kept up to date.
         self._counts: dict[int, Counter[str]] = {}
@@ -41,7 +41,10 @@ class Progress:
         self._may_change.update(out_of_range)
 
     def moved(self, families: list[int], state: State) -> None:
-        """Due spans, one for each of `families`, have been sent. Accepted counts as stored."""
+        """Counts due spans as now in `state`. `families` has each span's family.
+
+        Accepted spans count as stored.
+        """
         for family, spans in Counter(families).items():
             if counts := self._counts.get(family):
                 counts.update({State.DUE: -spans, state: spans})
@@ -63,7 +66,7 @@ class Progress:
         self._ledger.mark_complete(self._signature, self._families, complete)
 
     def result(self) -> UploadResult:
-        """All but what only the sender knows."""
+        """Builds the upload's result, without the counts that only the sender knows."""
         seen: Counter[str] = Counter()
         for counts in self._counts.values():
             seen.update(counts)

@@ -1,4 +1,4 @@
-"""Asks a backend what it has stored, and waits while it cannot tell."""
+"""Asks a backend what it has stored, and retries while it cannot answer."""
 
 import threading
 import time
@@ -33,11 +33,11 @@ class Reader:
         self.elsewhere: dict[str, str] = {}
         self._failures = 0
         days = backend.listed_days
-        #: That a span which began before this is not listed proves nothing.
+        #: In epoch milliseconds. A span that began before this may be stored and not listed.
         self.lists_since = round(time.time() * 1000) - days * DAY_MS if days else 0
 
     def find_project(self) -> str | None:
-        """Raises `TryLater` if the backend will not say."""
+        """The project's id, or None if it is not listed. Raises `TryLater` if the read fails."""
         self.project_id = self.project_id or self._ask(self._backend.find_project)
         return self.project_id
 
@@ -46,7 +46,7 @@ class Reader:
         return self.project_id and f"{self.project_id} {self._backend.project_birth}".rstrip()
 
     def make_project(self) -> bool:
-        """False if only a first span can make it."""
+        """Creates the project. Returns False if only sending a first span can create it."""
         if not self._ask(self._backend.make_project):
             return False
         if not self.find_project():
@@ -54,7 +54,7 @@ class Reader:
         return True
 
     def await_project(self) -> str | None:
-        """For a project that was just sent its first span."""
+        """Waits for a project to be listed after its first span. Returns its id, or None."""
         deadline, pause = time.monotonic() + self._backend.storing_seconds, 0.25
         while not self.find_project() and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, pause := 2 * pause))
@@ -90,7 +90,10 @@ class Reader:
         return self._ask(partial(question, project_id=self.project_id)) if self.project_id else None
 
     def _ask(self, question: Callable[..., Result]) -> Result:
-        """A question may take many requests. A throttled one is repeated alone."""
+        """Calls one of the backend's read methods, and turns its failures into the user's errors.
+
+        One call may take many requests. A throttled request is repeated alone.
+        """
         address = self._backend.address
         try:
             answer = self._patiently(partial(question, self._request))
@@ -129,6 +132,6 @@ class Reader:
             raise TryLater(str(error)) from None
 
     def _patiently(self, attempt: Callable[[], Result]) -> Result:
-        """After a read has used up its time, the next get one try each."""
+        """Retries `attempt` while the backend is busy, or tries once if the last read gave up."""
         seconds = 0 if self._failures else self._retry_for
         return patiently(attempt, seconds, self._watcher, threading.Event())

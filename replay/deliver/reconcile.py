@@ -1,4 +1,4 @@
-"""Holds the ledger against the backend. Where that can be read, it is the authority."""
+"""Settles the ledger's open requests. A backend that can be read back is the authority."""
 
 import time
 from collections import Counter
@@ -24,7 +24,7 @@ NOTHING_STORED = pl.DataFrame(schema=typed(TEXT, "trace_id span_id") | typed(WHO
 def reconcile(
     destination: Destination, requests: list[Request], watcher: Watcher, deadline: float
 ) -> Counter[State]:
-    """Clears up what the requests left open. Returns how many of their spans are in each state."""
+    """Settles open requests, and returns how many of their spans are in each state."""
     if destination.reads_back:
         outcomes = list(_read_back(destination, requests, watcher, deadline))
     else:
@@ -43,7 +43,10 @@ def _after_failing(request: Request, at_last: State) -> Request:
 def _read_back(
     destination: Destination, requests: list[Request], watcher: Watcher, deadline: float
 ) -> Iterator[Request]:
-    """A listed span is stored. One that is not listed is missing once it can no longer arrive."""
+    """Reads the requests back until each is settled or time is up, and yields their states.
+
+    A listed span is stored. One that is not listed is missing once it can no longer arrive.
+    """
     storing, now = destination.backend.storing_seconds, time.time()
     waiting = [request._replace(at=min(request.at, now)) for request in requests]
     has_waited, moved_at, gaps = False, 0.0, 0
@@ -77,7 +80,10 @@ def _read_back(
 
 
 def _as_missing(destination: Destination, request: Request) -> Request:
-    """A doubt that turns out never to have arrived was no attempt."""
+    """Returns the request in the state that it gets when the backend does not list its spans.
+
+    A request in doubt that turns out never to have arrived does not count as an attempt.
+    """
     if request.state == State.ACCEPTED:
         return _after_failing(request, State.REJECTED)
     since = destination.reader.lists_since
@@ -93,7 +99,10 @@ def _as_missing(destination: Destination, request: Request) -> Request:
 def _sorted_by_reading(
     destination: Destination, requests: list[Request]
 ) -> tuple[list[Request], list[Request], list[Request]]:
-    """Those that are stored, and now entered so; those that are absent; those that are unread."""
+    """Reads the requests back once, and splits them into stored, absent and unread.
+
+    The stored ones are entered so in the ledger.
+    """
     ledger = destination.ledger
     spans = pl.concat(
         ledger.spans_of(request.id).with_columns(
@@ -130,7 +139,7 @@ def _sorted_by_reading(
 
 
 def read(reader: Reader, spans: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
-    """What the backend has of the traces they are `sent_in`, and those that could not be read."""
+    """Reads the spans' `sent_in` traces. Returns the stored spans, and the unread traces' ids."""
     session = [pl.min("session_id").fill_null("")] if "session_id" in spans.columns else []
     traces = spans.group_by("sent_in").agg(
         pl.min("start"), pl.max("end"), col("span_id").unique(maintain_order=True), *session

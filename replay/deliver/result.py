@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class UploadResult(NamedTuple):
-    """Counts of spans, unless the name says otherwise."""
+    """The outcome of an upload. Numbers count spans, unless the name says otherwise."""
 
     destination: str
     dry_run: bool
@@ -45,9 +45,9 @@ class UploadResult(NamedTuple):
     read_back: bool = False
     #: Where a person can look at the project.
     url: str | None = None
-    #: What a change of settings has meant. They are told even to someone who asked for quiet.
+    #: Warnings of what a change of settings has meant. They are shown even with `--quiet`.
     warnings: tuple[str, ...] = ()
-    #: With the intake's, what keeps `exit_code` from being 0.
+    #: These and the intake's problems keep `exit_code` from being 0.
     problems: tuple[str, ...] = ()
     exit_code: int = 0
     #: On request, the attributes that a dry run would send.
@@ -59,11 +59,14 @@ class UploadResult(NamedTuple):
 
     @property
     def is_worth_telling(self) -> bool:
-        """Even to someone who asked for quiet."""
+        """Whether to show the result even with `--quiet`."""
         return bool(self.exit_code or self.in_doubt or self.unchecked or self.newly_live)
 
     def ended_by(self, error: ReplayError | None) -> "UploadResult":
-        """What needs a person comes before what may pass."""
+        """Returns the result with its exit code set, and with `error`, if any, as a problem.
+
+        A problem that needs a person decides the code before an error that may pass.
+        """
         code = 1 if self.all_problems else error.exit_code if error else 0
         problems = (*self.problems, str(error)) if error else self.problems
         return self._replace(problems=problems, exit_code=code)

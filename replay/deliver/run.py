@@ -110,7 +110,10 @@ class Run:
         return True
 
     def sendable(self, due: pl.DataFrame) -> pl.DataFrame:
-        """Leaves out what waits for a read, and takes note of what another project holds."""
+        """The due spans, without those that wait for a read or that another project holds.
+
+        The latter are noted for `problems`.
+        """
         for holder, session in due.select("holder", "trace_id").drop_nulls().unique().iter_rows():
             self._elsewhere.setdefault(holder, set()).add(session)
         return due.filter(~pl.col("unread"), pl.col("holder").is_null())
@@ -151,7 +154,10 @@ class Run:
             ledger.move(r._replace(state=State.DUE, attempts=min(r.attempts, 1)) for r in waiting)
 
     def _rounds(self) -> None:
-        """They go on while anything arrives, and for `retry_for` after that."""
+        """Sends what is due and settles the requests in doubt, in rounds, until none is left.
+
+        The rounds go on while anything arrives, and for `retry_for` seconds after that.
+        """
         sender, retry_for = self.sender, self._options.retry_for
         moved_at = time.time()
         while True:
@@ -178,7 +184,11 @@ class Run:
                 )
 
     def _due_spans(self) -> Iterator[pl.DataFrame]:
-        """Last attempts go last, so that they wait for the backend without holding up others."""
+        """Plans each batch, and yields its spans to send.
+
+        Spans on their last attempt come last, so that they wait for the backend without holding up
+        others.
+        """
         options, progress, last_attempts = self._options, self._progress, []
         planner = self.planner()
         for batch in outgoing(self._job, progress.unfinished(), options.settle, "Uploading"):
@@ -195,9 +205,10 @@ class Run:
         yield from last_attempts
 
     def _make_project(self) -> bool:
-        """Asks for it, or else sends one root, which has no usage to double, and waits.
+        """Creates the project. Returns False if that takes a span, and none is due.
 
-        A project of another workspace takes spans too, but is never listed.
+        It asks the backend, or else sends one root, which has no usage to double, and waits for the
+        project to be listed. A project of another workspace takes spans too, but is never listed.
         """
         if self._destination.reader.make_project():
             return True

@@ -85,7 +85,10 @@ def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
 
 
 def _attributed(sessions: pl.DataFrame, rules: _Rules) -> pl.DataFrame:
-    """With `is_asked`, and what may leave of each one's keys. A bundle's have left already."""
+    """Adds `is_asked` (it passes `--where`), and the user, repo and labels that may be sent.
+
+    Those that came in a bundle have left their machine already.
+    """
     rows = []
     for facts in map(SessionFacts._make, sessions.select(SessionFacts._fields).iter_rows()):
         keys, labels = rules.attribution.keys(facts), rules.attribution.labels(facts)

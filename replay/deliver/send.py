@@ -28,7 +28,10 @@ MAX_REFUSALS_IN_A_ROW = 256
 
 
 class Sender:
-    """`on_outcome` hears of the families of a request's spans, and of the state they are now in."""
+    """Sends spans to one destination, with retries, and records each outcome in the ledger.
+
+    `on_outcome` is called with the family of each span of a request, and the state they are now in.
+    """
 
     def __init__(
         self, job: Job, destination: Destination, on_outcome: Callable[[list[int], State], None]
@@ -64,7 +67,10 @@ class Sender:
         self._refused: list[tuple[pl.DataFrame, float, str]] = []
 
     def send(self, batches: Iterable[pl.DataFrame]) -> None:
-        """Ends early if all goes into doubt. When interrupted, it waits for replies under way."""
+        """Sends the batches, and ends early if request after request ends in doubt.
+
+        When interrupted, it waits for the replies under way.
+        """
         keep, self._doubts = [*COLUMNS, "family", "was_tried"], 0
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             try:
@@ -84,7 +90,7 @@ class Sender:
             raise self._error
 
     def _requests(self, encoded: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        """Each when it may go, and of the size that the link then allows."""
+        """Yields requests of the size that the window allows, each when there is room for it."""
         for rest in (part for spans in encoded for part in self._kept_apart(spans)):
             while rest.height:
                 size = size_of(first_request(rest, self._window.request_bytes))
@@ -99,7 +105,7 @@ class Sender:
                 rest = rest[request.height :]
 
     def _kept_apart(self, spans: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """Runs of spans that may share a request."""
+        """Splits the spans into consecutive runs that may share a request."""
         keys = [pl.col("was_tried")]
         if self._backend.one_trace_a_request:
             keys.append(table.sent_in)
@@ -111,7 +117,10 @@ class Sender:
             yield spans[first : (first := first + count)]
 
     def _may_go_on(self, request: pl.DataFrame) -> bool:
-        """A last attempt goes alone, and only to a backend that has just taken another request."""
+        """Whether this request may be sent, probing the backend first if its health is in doubt.
+
+        A last attempt goes alone, and only to a backend that has just taken another request.
+        """
         is_last_attempt = self._is_last_attempt(request)
         if is_last_attempt or self._doubts >= self.max_doubts:
             self._wait_for_all()
@@ -124,7 +133,11 @@ class Sender:
         return not self._destination.reads_back and bool(request["was_tried"][0])
 
     def _takes_an_empty_request(self) -> bool:
-        """Where the backend can be read, that shows sooner whether anything arrives."""
+        """Probes the backend with a request of no spans, and returns whether it got through.
+
+        A doubt is not retried where the backend can be read back: reading shows sooner whether
+        anything arrives.
+        """
 
         def attempt() -> None:
             try:
@@ -175,7 +188,7 @@ class Sender:
             self._release(request)
 
     def _send_or_split(self, request: pl.DataFrame, load: int, refused_at: float = 0) -> None:
-        """A refused request is halved, down to the span at fault."""
+        """Sends a request. If it is refused, sends its halves, down to the span at fault."""
         try:
             self._send(request, load)
         except Refused as refusal:
@@ -192,7 +205,10 @@ class Sender:
             self._patiently(partial(self._attempt, request, load))
 
     def _attempt(self, request: pl.DataFrame, load: int) -> None:
-        """The ledger has the request in doubt from before its first byte until its reply."""
+        """Posts a request once, and records its outcome.
+
+        The ledger has the request in doubt from before its first byte until its reply.
+        """
         if self._stopped.wait(self._not_before - time.monotonic()):
             return
         body, on_its_way = self._encoder.body(request), load / SLOW_BYTES_A_SECOND
@@ -228,7 +244,10 @@ class Sender:
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
-        """A passing doubt stops nothing: the ledger has it."""
+        """Catches a request's failure, and stops the sender if no other request can succeed.
+
+        A doubt that may pass stops nothing: the ledger has it.
+        """
         try:
             yield
         except InDoubt as doubt:
@@ -283,7 +302,11 @@ class Sender:
                 self._stop(ReplayError, f"every request is refused ({refusal})")
 
     def _blame_refused(self) -> None:
-        """A span is to blame only if it is refused before and after others are taken."""
+        """Retries each span that was refused alone, and rejects it if it is refused again.
+
+        A span is to blame only if it is refused both before and after others are taken. Other
+        refused spans are reported, and stay due.
+        """
         refused, self._refused = self._refused, []
         unblamed, reasons = 0, []
         for request, refused_at, reason in refused:

@@ -28,7 +28,7 @@ class Gap(NamedTuple):
 
 
 class Verification(NamedTuple):
-    """Counts of spans. `missing` is what was found before any repair."""
+    """The outcome of `verify`, in counts of spans. `missing` is counted before any repair."""
 
     destination: str
     intake: Intake
@@ -92,7 +92,10 @@ class _Check:
         )
 
     def _prepare(self) -> list[str]:
-        """Waits for what may be on its way. If that cannot be read, nothing counts as missing."""
+        """Connects, and waits for spans that may be on their way. Returns any problems.
+
+        If those cannot be read back, reading is given up, so that nothing counts as missing.
+        """
         destination, reader = self._destination, self._destination.reader
         try:
             if not self._run.connect(may_send=self._repair):
@@ -108,7 +111,10 @@ class _Check:
         return []
 
     def _check(self) -> None:
-        """All is counted, also where a repair stops early."""
+        """Counts the stored and missing spans, and sends the missing ones if repairing.
+
+        Everything is counted, even if the repair stops early.
+        """
         sender, ledger, missing = self._run.sender, self._destination.ledger, self._missing_spans()
         stopped: ReplayError | None = None
         if self._repair:

@@ -1,4 +1,4 @@
-"""What every backend has. The defaults are the OTLP standard's."""
+"""The base class of backends, and its types. The defaults follow the OTLP standard."""
 
 import base64
 import json
@@ -30,20 +30,23 @@ if TYPE_CHECKING:
 MAX_REASON = 300
 #: A page may end when its time is up, so many in a row may be empty.
 MAX_EMPTY_PAGES = 1000
-#: As Sumo Logic has it.
+#: A part of a URL's path that may be a key. Sumo Logic puts its key there.
 _KEY_IN_A_PATH = re.compile(r"(?=[^/]*\d)[^/]{16,}")
 Query = Mapping[str, str | int | Sequence[str]]
 Document = TypeVar("Document")
 
 
 class Ask(Protocol):
-    """Gets a path below the read address, or posts JSON. It waits out throttling and outages."""
+    """A function that GETs a path below the read address, or POSTs a JSON `document` to it.
+
+    It waits out throttling and outages.
+    """
 
     def __call__(self, path: str, query: Query, document: object = None, /) -> Reply: ...
 
 
 class Pace(NamedTuple):
-    """The requests of any `seconds` touch at most `days` UTC days."""
+    """A rate limit: the spans sent within any `seconds` start on at most `days` UTC days."""
 
     days: int
     seconds: float
@@ -63,7 +66,8 @@ class Wanted(NamedTuple):
     first: int
     last: int
     span_ids: list[str]
-    #: For `read` their session's own, and for `find_traces` its `session.id` in a prompt's trace.
+    #: For `read`, the id of the spans' own session. For `find_traces`, the `session.id` attribute
+    #: that they would have in a prompt's trace.
     session_id: str = ""
 
 
@@ -86,7 +90,7 @@ class Backend:
     #: Matches the variables that a nightly job must save.
     variables: ClassVar[str]
     project_variable: ClassVar[str]
-    #: What a trace is, unless `--traces` says otherwise.
+    #: The default of `--traces`: one trace a "session", or one a "prompt".
     default_traces: ClassVar[str] = "session"
     max_request_bytes: ClassVar[int] = 4_000_000
     one_trace_a_request: ClassVar[bool] = False
@@ -104,7 +108,7 @@ class Backend:
     #: Whether the project must be looked up even where nothing is read back.
     sends_by_project_id: ClassVar[bool] = False
     traces_a_read: ClassVar[int] = 1
-    #: What to check when nothing is found at an address, and when there is none to read from.
+    #: Advice in error messages: for a wrong address, and for a missing read address.
     address_advice: ClassVar[str] = "Check the address"
     read_advice: ClassVar[str] = "this kind of backend has none"
 
@@ -116,7 +120,7 @@ class Backend:
     read_url: str | None = None
     #: When the project was made, as `find_project` has seen it, where ids are given out again.
     project_birth = ""
-    #: Older spans may be stored and yet not listed.
+    #: How many days back the backend lists spans. Older ones may be stored and yet not listed.
     listed_days: int | None = None
     content_type = PROTOBUF
     gzip = False
@@ -129,7 +133,7 @@ class Backend:
             headers.setdefault("Authorization", login)
             url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self.url, self.headers = url, headers
-        #: Sent with spans alone. Unlike `headers`, they are no credentials.
+        #: Headers sent only with spans, not with reads. Unlike `headers`, they are not credentials.
         self.project_headers: dict[str, str] = {}
         self.resource: dict[str, str] = {}
         self.ca_file = settings.ca_file(config)
@@ -139,7 +143,7 @@ class Backend:
 
     @property
     def address(self) -> str:
-        """Without what may be a key."""
+        """The URL to show in messages, without anything that may be a key."""
         url = urlsplit(self.url)
         path = _KEY_IN_A_PATH.sub("[REDACTED]", url.path)
         return f"{url.scheme}://{url.netloc}{path}" if self.url else "(no address)"
@@ -149,7 +153,7 @@ class Backend:
             raise UsageError(f"not set: {', '.join(self.missing)}. Nothing was sent")
 
     def judge(self, reply: Reply, is_read_back: bool) -> Rejection:
-        """Returns if the request was accepted, and otherwise raises why not."""
+        """Returns the rejected part of an accepted request, or raises why it was not accepted."""
         status = reply.status
         if 200 <= status < 300:
             return self.judge_success(reply)
@@ -171,15 +175,15 @@ class Backend:
         return self.otlp_answer(reply) or Rejection()
 
     def advice(self, oldest_age_days: float, is_first_upload: bool) -> Iterator[str]:
-        """What someone who sends such spans should know of how they will show."""
+        """Yields notes for the user on how the spans just sent will show in the backend."""
         yield from ()
 
     def call_attributes(self) -> "Attributes":
-        """What it needs on an LLM span beyond the usual, as for its cost."""
+        """Extra attributes that this backend needs on LLM spans, such as for their cost."""
         return {}
 
     def page(self, project_id: str) -> str | None:
-        """Where a person can look at the project."""
+        """The URL of the project's web page, or None if it is not known."""
         return None
 
     def find_project(self, ask: Ask) -> str | None:
@@ -187,16 +191,17 @@ class Backend:
         raise NotImplementedError
 
     def make_project(self, ask: Ask) -> bool:
-        """False if only a first span can make it."""
+        """Creates the project. Returns False if only sending a first span can create it."""
         return False
 
     def read(
         self, ask: Ask, project_id: str, traces: Sequence[Wanted]
     ) -> Sequence[StoredSpan | Elsewhere]:
-        """What this project has of the traces. A wanted span that is not returned is absent.
+        """Returns the spans that the project has of these traces.
 
-        Where it is cheap to tell, it also returns wanted spans that stand in another trace.
-        Raises `Busy` for an answer that may be incomplete, and `Denied` for one that is not known.
+        A wanted span that is not returned is absent. Where it is cheap to tell, it also returns
+        wanted spans that stand in another trace. Raises `Busy` for an answer that may be
+        incomplete, and `Denied` for one that is not understood.
         """
         raise NotImplementedError
 
@@ -217,7 +222,11 @@ class Backend:
     def pages(
         self, page: Callable[[Query], tuple[list[Document], str | None]], parameter: str
     ) -> Iterator[list[Document]]:
-        """Follows a list's cursors. `page` takes the query's part for one, and gives the next."""
+        """Yields each page of a list, following its cursors.
+
+        `page` takes the query parameters that select a page, and returns its items and the next
+        cursor. `parameter` is the cursor's name in the query.
+        """
         items, cursor = page({})
         seen, empty_pages = set(), 0
         yield items
@@ -230,6 +239,7 @@ class Backend:
             yield items
 
     def unknown(self, reply: Reply) -> Denied:
+        """The error for a reply that is not in this backend's format."""
         kind = self.quoted(reply.content_type) or "no content type"
         guess = ". Is it a login page, or a wrong address? " + self.address_advice
         return Denied(
@@ -256,7 +266,7 @@ class Backend:
         )
 
     def otlp_answer(self, reply: Reply) -> Rejection | None:
-        """None if the body is no OTLP reply."""
+        """Parses an OTLP export response for what it rejects. None if the body is not one."""
         from google.protobuf import json_format, message
         from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 
@@ -276,7 +286,10 @@ class Backend:
         return Rejection(max(partial.rejected_spans, 0), self.quoted(partial.error_message))
 
     def complaint(self, reply: Reply) -> str:
-        """A `google.rpc.Status` is mostly its message, so the printable part will do for it."""
+        """Describes a failed reply in one line: its status, and the message in its body.
+
+        A protobuf `google.rpc.Status` is mostly its message, so its printable part will do.
+        """
         text = "" if reply.is_web_page else reply.body[:65536].decode(errors="ignore")
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             document = json.loads(text)
@@ -284,7 +297,7 @@ class Backend:
         return f"HTTP {reply.status} {self.quoted(text)}".rstrip()
 
     def quoted(self, text: str) -> str:
-        """The backend's words as one short line. It may have quoted our keys."""
+        """The backend's text as one short line, with our keys redacted in case it echoes them."""
         url = urlsplit(self.url)
         keys = [*self.headers.values(), url.query, *(value for _, value in parse_qsl(url.query))]
         for login in [key.removeprefix("Basic ") for key in keys if key.startswith("Basic ")]:
@@ -298,12 +311,12 @@ class Backend:
 
 
 def milliseconds(moment: datetime) -> int:
-    """A time with no zone is a database's, in UTC."""
+    """Converts to epoch milliseconds. A time with no zone is a database's, and so in UTC."""
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def project_resource(config: Config) -> dict[str, str]:
-    """Under each name by which a backend may look for the project."""
+    """Resource attributes that name the project, under each key that a backend may look for."""
     project = config.get("FI_PROJECT_NAME")
     keys = ("project_name", "openinference.project.name")
     return {**(dict.fromkeys(keys, project) if project else {}), "project_type": "observe"}

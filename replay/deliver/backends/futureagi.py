@@ -87,7 +87,10 @@ class FutureAgi(Backend):
             yield "Its lists hide what is over 30 days old, until you widen their date range."
 
     def page(self, project_id: str) -> str | None:
-        """A self-hosted one has its pages at a third address, which no variable names."""
+        """The URL of the project's web page, for the hosted service only.
+
+        A self-hosted server has its pages at a third address, which no variable names.
+        """
         is_hosted = self.read_url == f"{HOSTED}/tracer"
         return f"{HOSTED_PAGES}/{quote(project_id, '')}" if is_hosted else None
 
@@ -118,7 +121,7 @@ class FutureAgi(Backend):
         return {span.trace_id for span in spans}
 
     def _list(self, ask: Ask, query: "_Query") -> tuple[list[StoredSpan], bool]:
-        """The spans, and whether they are sure to be all."""
+        """Lists the spans that match the query, and says whether the list is surely complete."""
         if self._has_cursors:
             try:
                 if (spans := self._by_cursor(ask, query)) is not None:
@@ -128,9 +131,9 @@ class FutureAgi(Backend):
         return self._by_page_number(ask, query)
 
     def _by_cursor(self, ask: Ask, query: "_Query") -> list[StoredSpan] | None:
-        """A page may be short or empty anywhere, and only `has_more` tells the last.
+        """Lists spans by following cursors. None if the server answers with a numbered page.
 
-        None if the answer was a numbered page after all.
+        A page may be short or empty anywhere, and only `has_more` marks the last.
         """
         first = query.parameters() | {"cursor_mode": "true"}
         parameters, spans, empty_pages = first, [], 0
@@ -148,7 +151,11 @@ class FutureAgi(Backend):
         raise Busy("the list of spans did not end")
 
     def _by_page_number(self, ask: Ask, query: "_Query") -> tuple[list[StoredSpan], bool]:
-        """Page n is cut from the first n + 2 pages of stored copies, so repeats can hide spans."""
+        """Lists spans by page number, and says whether the list is surely complete.
+
+        The server cuts page n from the first n + 2 pages of stored copies, so duplicates can hide
+        spans.
+        """
         spans: dict[str, StoredSpan] = {}
         for number in itertools.count():
             rows, metadata = self._page(ask, query, query.parameters() | {"page_number": number})
@@ -166,7 +173,10 @@ class FutureAgi(Backend):
     def _with_hidden_spans(
         self, ask: Ask, query: "_Query", listed: list[StoredSpan]
     ) -> list[StoredSpan]:
-        """Asks for one trace's other spans by id. Each answer shows at least one that is there."""
+        """Completes one trace's list by asking by id for the spans that it did not show.
+
+        This ends, as each answer is either complete or shows at least one of them.
+        """
         spans = {span.span_id: span for span in listed}
         unseen = [span_id for span_id in query.traces[0].span_ids if span_id not in spans]
         while unseen:
@@ -212,7 +222,7 @@ class FutureAgi(Backend):
 
 
 class _NoCursors(Denied):
-    """The server is of the older kind, which numbers its pages."""
+    """The server is an older version, which numbers its pages and has no cursors."""
 
 
 class _Query(NamedTuple):
@@ -223,7 +233,10 @@ class _Query(NamedTuple):
     session_id: str = ""
 
     def parameters(self) -> dict[str, str | int]:
-        """Never the same twice: a random id keeps the total from coming out of a cache."""
+        """Builds the query parameters for listing these spans.
+
+        The filter includes a new random id each time, so that the total never comes from a cache.
+        """
         column, kind = "trace_id", "SYSTEM_METRIC"
         ids = [str(uuid.UUID(trace.trace_id)) for trace in self.traces]
         if self.session_id:
@@ -238,9 +251,11 @@ class _Query(NamedTuple):
         return {"project_id": self.project_id, "page_size": PAGE_ROWS, "filters": text}
 
     def _window(self) -> list[str]:
-        """With room for a root that another machine dated otherwise.
+        """The start and end of the query's time filter, as ISO timestamps.
 
-        One that begins over a day after a span arrived misses it, as for a wrong clock's future.
+        It leaves room for a root that another machine dated differently. A window that begins over
+        a day after a span arrived misses it, so for spans that a wrong clock dated in the future it
+        begins at the epoch.
         """
         first = min(trace.first for trace in self.traces)
         first = max(first - 7 * DAY_MS, 0) if first < time.time() * 1000 else 0

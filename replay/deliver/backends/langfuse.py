@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 #: More traces than this are looked for by their time: the lowest plan allows 30 reads a minute.
 MAX_READS_BY_ID = 8
-#: Another machine may have dated a span a little otherwise.
+#: Widens a search by time, as another machine may have dated a span a little differently.
 MARGIN_MS = 3_600_000
 _KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
@@ -60,7 +60,7 @@ class _Page(Struct):
 
 
 class _OlderVersion(Denied):
-    """The server has no list with cursors."""
+    """The server is an older version, which cannot list spans by cursor."""
 
 
 class Langfuse(Backend):
@@ -69,7 +69,7 @@ class Langfuse(Backend):
     project_variable = "LANGFUSE_PUBLIC_KEY"
     default_traces = "prompt"
     storing_seconds = 60
-    #: Without the header that names the ingestion version.
+    #: `--to otlp` lacks the header that names the ingestion version, so its spans show later.
     plain_otlp_seconds = 15 * 60
     traces_a_read = 1000
     address_advice = "LANGFUSE_BASE_URL is the address of its pages, as https://cloud.langfuse.com"
@@ -93,7 +93,10 @@ class Langfuse(Backend):
         self._has_cursors = True
 
     def judge_success(self, reply: Reply) -> Rejection:
-        """It answers with the job that it has queued, or as OTLP says if there were no spans."""
+        """Accepts a reply that describes a queued job, or an OTLP response.
+
+        Langfuse gives the latter if the request had no spans.
+        """
         with suppress(ValueError, TypeError, RecursionError):
             if {"name", "data"} <= dict(json.loads(reply.body)).keys():
                 return Rejection()
@@ -123,7 +126,10 @@ class Langfuse(Backend):
         return [span for trace in traces for span in self._by_id(ask, trace.trace_id)]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        """A prompt's trace id ends as its session's begins."""
+        """Searches the stray's time range for traces that hold its spans or its session's.
+
+        A prompt's trace id ends with the first 16 digits of its session's trace id.
+        """
         spans = itertools.chain.from_iterable(self._listing(ask, _during([stray])))
         own, ids = stray.trace_id[:16], set(stray.span_ids)
         return {s.trace_id for s in spans if s.span_id in ids or s.trace_id.endswith(own)}
@@ -135,7 +141,11 @@ class Langfuse(Backend):
         ]
 
     def _by_time(self, ask: Ask, traces: Sequence[Wanted]) -> list[StoredSpan] | None:
-        """None if others' spans make ids cheaper, or if a trace that it does not show is there."""
+        """Reads many traces with one listing of their time range, or None to read them by id.
+
+        It is None if unrelated spans make reading by id cheaper, or if a spot check finds a trace
+        that the listing did not show.
+        """
         ids = {id_ for trace in traces for id_ in (trace.trace_id, *trace.span_ids)}
         spans = []
         for number, page in enumerate(self._listing(ask, _during(traces))):
@@ -150,7 +160,10 @@ class Langfuse(Backend):
         return None if sample and self._by_id(ask, sample.trace_id) else spans
 
     def _listing(self, ask: Ask, query: Query) -> Iterator[list[StoredSpan]]:
-        """Page by page. No one request serves both versions."""
+        """Yields the matching spans a page at a time, by cursor or else by page number.
+
+        No one request works on both Langfuse 3 and 4.
+        """
 
         def by_cursor(more: Query) -> tuple[list[StoredSpan], str | None]:
             reply = ask(

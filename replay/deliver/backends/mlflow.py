@@ -128,7 +128,11 @@ class Mlflow(Backend):
     def read(
         self, ask: Ask, project_id: str, traces: Sequence[Wanted]
     ) -> Sequence[StoredSpan | Elsewhere]:
-        """Reads span all experiments, and one trace of another fails a whole upload request."""
+        """Returns the traces' stored spans, and marks those that another experiment holds.
+
+        MLflow's reads cover all experiments, and one trace of another fails a whole upload request.
+        A session that is not found is also looked for as a subagent in other traces.
+        """
         found = self._traces(ask, project_id, [trace.trace_id for trace in traces])
         listed = {span.trace_id for span in found}
         absent = [trace for trace in traces if trace.session_id and trace.trace_id not in listed]
@@ -148,7 +152,10 @@ class Mlflow(Backend):
         return found
 
     def _with_subagents(self, ask: Ask, project_id: str, absent: list[Wanted]) -> set[str]:
-        """The traces in which these sessions stand as subagents. Only a parent's file may tell."""
+        """The ids of the traces that hold these sessions as subagents.
+
+        Only a parent's file may show that a session is a subagent, so the backend is asked.
+        """
         names = "|".join(sorted({re.sub(r"[^\w-]", ".", trace.session_id) for trace in absent}))
         first, last = min(t.first for t in absent) - DAY_MS, max(t.last for t in absent)
         return self._search(
@@ -171,7 +178,10 @@ class Mlflow(Backend):
 
 
 def _headers(config: Config) -> dict[str, str]:
-    """A user name with a password wins over a token, as in MLflow's own client."""
+    """Builds the authorization and workspace headers.
+
+    A user name with a password wins over a token, as in MLflow's own client.
+    """
     user, password = (config.get(f"MLFLOW_TRACKING_{part}") for part in ("USERNAME", "PASSWORD"))
     token = settings.key(config, "MLFLOW_TRACKING_TOKEN")
     login = settings.basic(user, password) if user and password else token and f"Bearer {token}"

@@ -121,7 +121,10 @@ class Phoenix(Backend):
         return f"{self.read_url}/projects/{quote(project_id, '=')}/sessions"
 
     def find_project(self, ask: Ask) -> str | None:
-        """A deleted project's id is given out again, and only GraphQL tells when it was made."""
+        """Returns the project's id, or None, and notes when the project was made.
+
+        A deleted project's id is given out again, and only GraphQL tells the time.
+        """
         self.decoded(ask("/v1/projects", {"limit": 1}), _Projects)  # post nothing to another server
         name = json.dumps(self.project, ensure_ascii=False)
         asked = f"getProjectByName(name:{name}){{id name createdAt}}"
@@ -137,7 +140,11 @@ class Phoenix(Backend):
     def read(
         self, ask: Ask, project_id: str, traces: Sequence[Wanted]
     ) -> Sequence[StoredSpan | Elsewhere]:
-        """Ids are global: another project's trace reads as empty, and swallows what it is sent."""
+        """Returns the traces' stored spans, and marks those that another project holds.
+
+        Ids are global in Phoenix: another project's trace reads as empty, and swallows what it is
+        sent. So a trace that is not listed is looked up by its id, and by its first span's.
+        """
         spans = self._spans(ask, project_id, [trace.trace_id for trace in traces])
         listed = {span.trace_id for span in spans}
         absent = [trace for trace in traces if trace.trace_id not in listed]

@@ -1,4 +1,4 @@
-"""The kinds of setting that backends have. A wrong one is named, and a key is never quoted."""
+"""Reads and checks backends' settings. An error names the variable, and never quotes a key."""
 
 import base64
 import os
@@ -25,7 +25,10 @@ def url(config: Config, variable: str) -> str | None:
 
 
 def base_url(config: Config, variable: str, *endings: str) -> str:
-    """Empty if unset. People also give the whole address for traces, so its `endings` come off."""
+    """Reads a server's base URL, or "" if unset.
+
+    People also give the whole address for traces, so the `endings` are removed.
+    """
     base = (url(config, variable) or "").partition("#")[0].rstrip("/")
     for ending in endings:
         base = base.removesuffix(ending)
@@ -44,7 +47,11 @@ def key(config: Config, variable: str) -> str:
 
 
 def timeout(config: Config, variable: str) -> float:
-    """In seconds. Python's OpenTelemetry SDK reads the variable as seconds, so people write 30."""
+    """Reads a timeout that is set in milliseconds, and returns it in seconds.
+
+    Values under 1000 are refused: Python's OpenTelemetry SDK reads the variable as seconds, so
+    people write 30.
+    """
     value = config.get(variable) or f"{TIMEOUT_SECONDS}000"
     if not re.fullmatch(r"0*[1-9][0-9]{3,8}", value):
         raise UsageError(
