@@ -1,4 +1,4 @@
-"""How the spans table is told in OTLP. Names and types follow Future AGI's live extensions."""
+"""Maps the spans table to OTLP. Names and types follow Future AGI's live extensions."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ SPAN_KINDS = {"session": "AGENT", "prompt": "CHAIN", "turn": "CHAIN", "chat": "L
 
 
 def _if(condition: pl.Expr, value: pl.Expr | str | bool = True) -> pl.Expr:
-    """Elsewhere the attribute is left out."""
+    """`value` where the condition holds, and elsewhere null, which leaves the attribute out."""
     return pl.when(condition).then(value if isinstance(value, pl.Expr) else lit(value))
 
 
@@ -99,7 +99,10 @@ _USAGE: Attributes = {
 
 
 def _totals(agent: str) -> Attributes:
-    """Under the agent's own names: a standard usage key here would be summed a second time."""
+    """The attributes of a session's totals.
+
+    They have the agent's own names: a backend would sum a standard usage key a second time.
+    """
     return {
         f"{agent}.prompt.count": col("prompt_count"),
         f"{agent}.turn.count": col("turn_count"),
@@ -112,7 +115,10 @@ def _totals(agent: str) -> Attributes:
 
 
 def _identity(agent: str) -> Attributes:
-    """For the spans of kind AGENT: a session, or else each of its prompts."""
+    """The attributes that identify the agent, on spans of kind AGENT.
+
+    That is a session's span, or with one trace a prompt, each prompt's.
+    """
     return {
         "gen_ai.operation.name": lit("invoke_agent"),
         "gen_ai.agent.name": lit(AGENTS[agent].service),
@@ -259,7 +265,7 @@ def _fields_of(agent: str, kind: str) -> Attributes:
 def told(
     spans: pl.DataFrame, of_calls: Mapping[str, pl.Expr]
 ) -> Iterator[tuple[pl.Series, pl.DataFrame, pl.DataFrame]]:
-    """For each agent and kind: the row numbers, OTLP's own span fields, and the attributes.
+    """Yields, for each agent and kind, the row numbers, OTLP's span fields and the attributes.
 
     `of_calls` are the attributes that one backend wants on LLM spans, made of the same columns.
     """
@@ -295,7 +301,7 @@ def _columns_told(agent: str, kind: str, by_prompt: bool) -> list[str]:
 
 
 def without_untold_text(spans: pl.DataFrame) -> pl.DataFrame:
-    """Blank the text that an agent's spans never show, so that a bundle holds no more."""
+    """Blanks the text columns that an agent's OTLP spans never use, so that no bundle has more."""
     shown = {a: {n for kind in table.KINDS for n in _columns_told(a, kind, False)} for a in AGENTS}
     return spans.with_columns(
         pl.when(col("agent").is_in([agent for agent in AGENTS if name in shown[agent]])).then(name)

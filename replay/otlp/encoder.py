@@ -14,7 +14,7 @@ from replay.runtime.workers import Workers
 
 
 class Encoder:
-    """A request is a slice of what `encoded` yields."""
+    """Encodes spans as OTLP protobuf or JSON. A request is a slice of what `encoded` yields."""
 
     def __init__(self, as_json: bool, resource: Mapping[str, str], of_calls: Attributes) -> None:
         self._as_json, self._encoding, self._of_calls = as_json, _encoding(as_json), of_calls
@@ -26,7 +26,7 @@ class Encoder:
     def encoded(
         self, batches: Iterable[pl.DataFrame], workers: Workers, keep: Sequence[str] = ()
     ) -> Iterator[pl.DataFrame]:
-        """Oldest trace first: the columns to `keep`, beside each span's bytes."""
+        """Yields frames of each span's encoded bytes and its `keep` columns, oldest trace first."""
         slices = (
             piece for spans in batches for piece in table.in_order(spans, trace=table.sent_in)
         )

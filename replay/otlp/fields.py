@@ -36,7 +36,10 @@ def fields_of(batches: Iterable[pl.DataFrame], of_calls: Mapping[str, pl.Expr]) 
 
 
 def _texts(column: pl.Series) -> Iterable[str]:
-    """A session's id is a name where someone chose it."""
+    """The distinct texts of an attribute, leaving out opaque ids and costs.
+
+    A session's id is listed if someone chose it, as it is then a name.
+    """
     if column.dtype == pl.List(pl.String):
         column = column.explode().drop_nulls()
     if column.dtype != pl.String or column.name.endswith(("call.id", "response.id", ".cost")):

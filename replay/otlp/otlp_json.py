@@ -32,7 +32,7 @@ def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
 
 
 def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
-    """A group's resource and scope."""
+    """Encodes the resource and the scope of a group of spans."""
     attributes = [{"key": key, "value": {"stringValue": text}} for key, text in resource.items()]
     return json.dumps({"attributes": attributes}).encode(), json.dumps({"name": scope}).encode()
 
@@ -57,7 +57,7 @@ def _any_value(value: pl.Expr, dtype: object) -> pl.Expr:
 
 
 def _between(opening: str, value: pl.Expr, closing: str) -> pl.Expr:
-    """Null where the value is."""
+    """Wraps the value in `opening` and `closing`. A null value stays null."""
     return pl.concat_str(pl.lit(opening), value, pl.lit(closing))
 
 
@@ -70,13 +70,16 @@ def _quoted(value: pl.Expr) -> pl.Expr:
 
 
 def _escaped(text: pl.Expr) -> pl.Expr:
-    """Polars encodes structs alone, so the text goes into one and the braces come off again."""
+    """Encodes the text as a JSON string.
+
+    Polars encodes only structs, so the text goes into one and the braces come off again.
+    """
     encoded = pl.struct(text.alias("t")).struct.json_encode()
     return _only_with(encoded.str.strip_prefix('{"t":').str.strip_suffix("}"), text)
 
 
 def _object(**members: pl.Expr) -> pl.Expr:
-    """Null members are left out."""
+    """Builds a JSON object, leaving out null members."""
     pairs = (_between(f'"{name}":', value, "") for name, value in members.items())
     return _between("{", pl.concat_str(pairs, separator=",", ignore_nulls=True), "}")
 

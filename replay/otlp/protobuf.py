@@ -22,7 +22,7 @@ _SEVEN, _LOW_BITS, _MORE = (pa.scalar(value, pa.uint64()) for value in (7, 0x7F,
 
 
 def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
-    """Each span as it stands in `ScopeSpans.spans`."""
+    """Encodes each span as one `ScopeSpans.spans` field, with its tag and length."""
 
     def id_field(number: int, name: str) -> Column:
         return _delimited(number, _unhexed(fields[name]))
@@ -49,7 +49,7 @@ def encode_spans(fields: pl.DataFrame, attributes: pl.DataFrame) -> pl.Series:
 
 
 def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
-    """What stands before a group's `ScopeSpans`, and before its spans."""
+    """Encodes a group's resource and scope, which go before its `ScopeSpans` and its spans."""
     pairs = (_frame(1, k.encode()) + _frame(2, _frame(1, v.encode())) for k, v in resource.items())
     attributes = b"".join(_frame(1, pair) for pair in pairs)
     return _frame(1, attributes), _frame(1, _frame(1, scope.encode()))
@@ -66,7 +66,7 @@ def encode_request(groups: list[tuple[tuple[bytes, bytes], list[bytes]]]) -> byt
 
 @lru_cache(maxsize=1 << 14)
 def _head(number: int, size: int) -> bytes:
-    """Of a field that is delimited by its length."""
+    """Encodes the tag and length of a length-delimited field."""
     head = [number << 3 | 2]
     while size > 0x7F:
         head.append(size & 0x7F | 0x80)
@@ -83,7 +83,10 @@ def _arrow(column: pl.Series) -> Column:
 
 
 def _by_value(column: pl.Series, encode: Callable[[Column], Column]) -> Column | bytes:
-    """Most columns are constant or repeat themselves, so each value is encoded once."""
+    """Encodes a column, and returns plain bytes if all its rows are the same.
+
+    Most columns are constant or repeat themselves, so each distinct value is encoded once.
+    """
     first = column.head(1)
     if column.eq_missing(first).all():
         return encode(_arrow(first))[0].as_py() or b""
@@ -138,7 +141,10 @@ def _delimited(number: int, payloads: Column) -> Column:
 
 
 def _unhexed(ids: pl.Series) -> Column:
-    """Ids of one length, decoded all at once: Polars would take them one by one."""
+    """Decodes hex ids of one length to bytes.
+
+    It decodes them all at once, where Polars would take them one by one.
+    """
     data = bytes.fromhex(ids.str.join("").item())
     count = ids.count()
     buffers = [None, pa.py_buffer(data)]
@@ -163,12 +169,12 @@ def _heads(head: Head, sizes: Column) -> Column:
 
 
 def _join(*parts: Column) -> Column:
-    """Null where any part is."""
+    """Concatenates the parts row by row. A row is null if any of its parts is."""
     return pc.binary_join_element_wise(*parts, _EMPTY)
 
 
 def _message(number: int, *fields: Column | bytes) -> Column:
-    """A field made of those `fields` that are not null. Bytes are shared by every row."""
+    """Encodes a message field of those `fields` that are not null. Plain bytes go in every row."""
     parts: list[Column] = []
     for kind, run in groupby(fields, type):
         same = list(run)
