@@ -1,4 +1,4 @@
-"""Which folders stay home: those that `exclude` names, and their git worktrees."""
+"""The folders whose sessions are never sent: those in `exclude`, and their git worktrees."""
 
 import json
 import os
@@ -38,7 +38,10 @@ def dashed_folders(session_file: str, is_here: bool = False) -> list[str]:
 
 
 class Exclusion:
-    """True if anything is excluded. It can travel to a worker."""
+    """Decides whether a session's folders are excluded.
+
+    It is truthy if any folder is, and can be sent to a worker.
+    """
 
     def __init__(self, config: Config) -> None:
         # `shop/*` is meant to cover `shop` too.
@@ -61,7 +64,10 @@ class Exclusion:
         return repr(self._folders)
 
     def holds_back(self, joined: str | None) -> bool:
-        """Takes a span's `folders`. One that is not known might be any."""
+        """Whether any folder in a span's NUL-joined `folders` is excluded.
+
+        An unknown folder counts as excluded, as it might be any.
+        """
         folders = [] if joined is None else joined.split("\0")
         plain = [folder for folder in folders if not folder.startswith(DASHED)]
         dashed = (folder[1:] for folder in folders if folder.startswith(DASHED))
@@ -81,7 +87,10 @@ class Exclusion:
 
 
 def _plain(path: str) -> str:
-    """Windows and macOS do not tell capitals apart."""
+    """Normalizes a path for comparing: forward slashes, one at the end, and folded case.
+
+    Windows and macOS do not tell capitals apart.
+    """
     return path.replace("\\", "/").rstrip("/").casefold() + "/"
 
 
@@ -107,7 +116,11 @@ class Worktrees:
         self.checkouts = self._load()
 
     def _load(self) -> dict[str, list[str]]:
-        """For each, the same folder in every main checkout that it has belonged to."""
+        """Reads the saved `checkouts`.
+
+        They map a working directory to the same folder in every main checkout that it has belonged
+        to.
+        """
         try:
             return dict(json.loads(self._file.read_bytes())["checkouts"])
         except FileNotFoundError:
@@ -143,7 +156,10 @@ class Worktrees:
 
 
 def _in_main_checkout(cwd: str) -> str | None:
-    """A worktree's `.git` is a file that points into its main checkout's."""
+    """The folder that matches `cwd` in the main checkout, or None if it is not in a worktree.
+
+    A worktree's `.git` is a file that points into its main checkout's.
+    """
     with suppress(ValueError):
         real = Path(os.path.realpath(cwd))
         for folder in (real, *real.parents) if os.path.isabs(cwd) else ():

@@ -17,7 +17,10 @@ Header = dict[str, Any]
 
 
 class Stretch(NamedTuple):
-    """A session's time. Its first reply's stamp shows a copy, also one that names no parent."""
+    """The times of a forgotten session: its first reply, its start and its end.
+
+    The first reply's stamp identifies a copy, even one that names no parent.
+    """
 
     first_reply: int
     start: int
@@ -25,7 +28,10 @@ class Stretch(NamedTuple):
 
 
 class Forgotten(NamedTuple):
-    """By trace id. A session also goes by the hash of the name by which others refer to it."""
+    """The forgotten sessions, by trace id.
+
+    A session is also listed under the hash of the name by which other sessions refer to it.
+    """
 
     sessions: frozenset[str]
     #: Those of them that were excluded.
@@ -65,7 +71,10 @@ class Forgotten(NamedTuple):
         return hashlib.sha256("".join(sorted(self.sessions)).encode()).hexdigest()[:16]
 
     def covers(self, header: Header) -> bool:
-        """A subagent that turns up later goes the way of its parent."""
+        """Whether this session is forgotten, or is a subagent of a forgotten one.
+
+        So a subagent that turns up later is forgotten with its parent.
+        """
         return header["trace_id"] in self.sessions or bool(
             header.get("subagent") and self.is_parent_of(header)
         )
@@ -88,7 +97,10 @@ class Forgotten(NamedTuple):
         excluded: Collection[str] = (),
         stretches: Collection[Stretch] = (),
     ) -> "Forgotten":
-        """`headers` are those of all known sessions."""
+        """Returns a copy that also has the sessions of `traces`, and notes their forks.
+
+        `headers` are those of all known sessions.
+        """
         more = Forgotten(
             self.sessions | _with_their_places(traces, headers),
             self.excluded | _with_their_places(excluded, headers),
@@ -102,7 +114,10 @@ class Forgotten(NamedTuple):
 
 
 def _with_their_places(traces: Collection[str], headers: list[Header]) -> set[str]:
-    """Unless a file of the same name holds another session."""
+    """The trace ids, and the hashes of the names by which others refer to their sessions.
+
+    A name is left out if a file of that name holds another session.
+    """
     places = {trace_id(h["place"]) for h in headers if h["trace_id"] in traces}
     return {
         *traces,

@@ -1,4 +1,4 @@
-"""The one gate for text: it redacts secrets, then cuts."""
+"""The one gate for text: it redacts secrets, and then truncates."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,11 +12,15 @@ from replay.privacy.patterns import compiled
 MAX_CHARACTERS = 4096
 #: Secrets are looked for this far past the cut, so that one which straddles it is seen whole.
 LOOK_AHEAD = 2048
-REDACTED = b"[REDACTED]"
+END_CHARACTERS = 2048
+REDACTED, CUT = b"[REDACTED]", "\n[…]\n"
 
 
 class Gate:
-    """Safe to send to a worker: it knows the user's keys by their first letters and a hash."""
+    """Redacts secrets, the user's keys, and matches of the user's patterns.
+
+    It is safe to send to a worker: it knows the keys only by their first letters and a hash.
+    """
 
     def __init__(self, patterns: Sequence[str] = (), keys: Sequence[str] = ()) -> None:
         self.patterns = tuple(patterns)
@@ -34,15 +38,37 @@ class Gate:
                 ) from None
 
     def __call__(self, text: str) -> str:
-        """For content. Redacting shortens it, which must not bring an unseen end into view."""
+        """Redacts content, and truncates it to `MAX_CHARACTERS`.
+
+        Redacting shortens the text, which must not bring an end that was not scanned into view.
+        """
         if self.patterns or self._keys:
             text = self._without_the_users(text)
         seen = text[: MAX_CHARACTERS + 2 * LOOK_AHEAD]
         redacted = _without(data := seen.encode(errors="replace"), secrets.in_text(data))
         return (redacted if len(seen) == len(text) else redacted[:-LOOK_AHEAD])[:MAX_CHARACTERS]
 
+    def with_end(self, text: str) -> str:
+        """As calling the gate, but a text that is cut keeps its end too, after a mark.
+
+        This is for a person to read: a failing command gives its reason last.
+        """
+        if len(text) <= MAX_CHARACTERS:
+            return self(text)
+        whole = self._without_the_users(text)
+        seen = whole[-MAX_CHARACTERS - 4 * LOOK_AHEAD :]
+        redacted = _without(data := seen.encode(errors="replace"), secrets.in_text(data))
+        if len(seen) < len(whole):
+            redacted = redacted[LOOK_AHEAD:]  # it may begin inside a secret
+        elif len(redacted) <= MAX_CHARACTERS + END_CHARACTERS:
+            return redacted
+        return self(text) + CUT + redacted[-END_CHARACTERS:]
+
     def name(self, text: str) -> str:
-        """Ids look random by nature, so only what is known to be a secret goes."""
+        """Redacts a name or id: only the user's keys and patterns, and secrets of known shape.
+
+        Ids look random by nature, so a random look does not count here.
+        """
         data = self._without_the_users(text).encode()
         return _without(data, secrets.of_known_shape(data))
 
@@ -60,7 +86,7 @@ class Gate:
 
 
 def _without(data: bytes, found: list[secrets.Span]) -> str:
-    """Secrets that overlap or touch become one mark."""
+    """Replaces the found ranges with `[REDACTED]`. Those that overlap or touch become one mark."""
     pieces, kept_from = [], -1
     for start, end in sorted(found):
         if start > kept_from:

@@ -1,4 +1,7 @@
-"""A name leaves only if it looks like one. Gateways and extensions put all kinds of text there."""
+"""Checks outgoing names and ids, and replaces those that do not look like one.
+
+Gateways and extensions put all kinds of text in these fields.
+"""
 
 import re
 from collections.abc import Callable
@@ -18,7 +21,10 @@ INVALID_TOOL, INVALID_MODEL, INVALID_NAME = (
 
 
 def _shape(first: str, others: str, longest: int) -> str:
-    """A mark of an earlier redaction counts as a letter."""
+    """Builds the regex of a name: word characters, and the given first and other characters.
+
+    The mark of an earlier redaction counts as one letter.
+    """
     mark, letter = r"\[REDACTED\]", "A-Za-z0-9_"
     return rf"^(?:{mark}|[{letter}{first}])(?:{mark}|[{letter}{others}]){{0,{longest - 1}}}$"
 
@@ -28,13 +34,14 @@ _MODEL = _shape("@~", r".:@+/\[\]=-", 128)
 _ID = r"^[A-Za-z0-9_][A-Za-z0-9_.:|/+=@#-]*$"
 MAX_ID = 1024
 _PATH = re.compile(r"^(?:/|~/|\.\.?/|arn:|projects/)|\\|:/|\.(?:gguf|safetensors|bin|onnx|pt)$")
-#: Its owner has chosen to share it, and a folder's name may have spaces.
+#: A repo or branch. Its owner has chosen to share it, and a folder's name may have spaces.
 _PLACE = r"[^\x00-\x1f\x7f]{1,256}"
 _MODELS = ("model", "response_model")
 _IDS = ("call_id", "parent_call_id", "response_id")
-#: Each with the column of its trace id, which stands in for one that may not leave.
+#: Columns of session ids, each with the column of the trace id that replaces an unfit one.
 _SESSION_IDS = {"session_id": "trace_id", "parent_session_id": "linked_trace_id"}
-#: Ours, the user's own word, or content. Any other text, of a later column too, is a name.
+#: Text that is not checked as a name: our own, the user's own word, and content. Any other text
+#: column is, also one that is added later.
 _NO_NAMES = (
     *("trace_id", "span_id", "parent_span_id", "linked_trace_id", "linked_span_id"),
     *("kind", "agent", "user", "labels", *table.CONTENT_COLUMNS),
@@ -47,7 +54,10 @@ safe_tool = (
 
 
 def gated(spans: pl.DataFrame, gate: Gate, with_content: bool) -> pl.DataFrame:
-    """All that leaves the machine goes through here."""
+    """Checks the spans' names and ids, and redacts their content or drops it.
+
+    All that leaves the machine goes through here.
+    """
     texts = [name for name, dtype in table.SCHEMA.items() if dtype == pl.String]
     present = [name for name in texts if name not in _NO_NAMES and spans[name].count()]
     spans = spans.with_columns(_gated(spans, name, gate) for name in present)
@@ -75,7 +85,10 @@ def _fit(text: str, shape: str, gate: Gate) -> str | None:
 
 
 def last_part(model: str) -> str:
-    """Of a path, a URL or an ARN, whose other parts name a person or an account."""
+    """Shortens a model name that is a path, a URL or an ARN to its last part.
+
+    The other parts name a person or an account.
+    """
     if not _PATH.search(model):
         return model
     last = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
@@ -89,7 +102,10 @@ def _each(column: pl.Series, change: Callable[[str], str]) -> pl.Series:
 
 
 def _gated_ids(ids: pl.Series, gate: Gate) -> pl.Series:
-    """They are many and all differ, so they are looked at one by one only if any needs it."""
+    """Blanks malformed ids, and redacts the rest.
+
+    They are many and all differ, so they are redacted one by one only if any needs it.
+    """
     is_fit = col(ids.name).str.contains(_ID) & (col(ids.name).str.len_bytes() <= MAX_ID)
     ids = ids.to_frame().select(pl.when(is_fit).then(ids.name)).to_series()
     together = ids.str.join("\n").item()

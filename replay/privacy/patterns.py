@@ -13,7 +13,7 @@ import re2
 class Pattern(NamedTuple):
     name: str
     regex: str
-    #: With `@@` where a secret's own characters go. The tests hold each pattern to them.
+    #: Texts that must match, with `@@` where a secret's own characters go. The tests check them.
     examples: tuple[str, ...]
 
 
@@ -21,7 +21,7 @@ def _pattern(name: str, regex: str, *examples: str) -> Pattern:
     return Pattern(name, regex, examples)
 
 
-#: These hold wherever they stand, also in a name.
+#: Secrets known by their shape. They are redacted wherever they stand, also in a name.
 SHAPES = (
     _pattern(
         "private key",
@@ -58,7 +58,7 @@ SHAPES = (
 
 _WORD = r"""[^\s"'`]"""
 _SAME_COMMAND = r"(?: [^\n|;&]{0,200}?)?"
-#: What these find is still left if it is plainly a variable or a placeholder.
+#: Secrets known by their place. A match that is plainly a variable or a placeholder is not one.
 PLACES = (
     _pattern(
         "authorization header",
@@ -148,7 +148,7 @@ def compiled(regex: str) -> Any:
 
 @cache
 def compiled_set(regexes: tuple[str, ...]) -> Any:
-    """Tells in one pass which of them match at all."""
+    """Compiles the regexes into an RE2 set, which tells in one pass which of them match."""
     found = re2.Set.SearchSet(_options(max_mem=64 << 20))
     for regex in regexes:
         found.Add(regex.encode())

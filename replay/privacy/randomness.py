@@ -22,7 +22,7 @@ def is_hex(token: bytes) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def oddness(token: bytes) -> float:
-    """The share of neighbours that no word would have: near 0 for names, over 0.5 at random."""
+    """The share of adjacent characters that no word has: near 0 for names, over 0.5 if random."""
     pairs = odd = 0
     for run in _RUN.findall(token):
         words = _WORD.findall(run)

@@ -39,7 +39,10 @@ def of_known_shape(data: bytes) -> list[Span]:
 
 
 def _unescaped(escape: re.Match[bytes]) -> bytes:
-    """Of the same length, so that what is found is at the same place in the original."""
+    """The character that a JSON escape means, padded with spaces to the escape's length.
+
+    So what is found is at the same place in the original.
+    """
     meant = _UNESCAPED.get(escape[0][-1:])
     return meant.rjust(len(escape[0])) if meant else escape[0]
 
@@ -97,7 +100,7 @@ _LINE_ENDS = re.compile(rb"""[ \t]*(?:[\n"'#]|$)""")
 
 
 def _is_stand_in(value: bytes) -> bool:
-    """A variable, a template or a placeholder."""
+    """Whether the value is empty, a variable, a template or a placeholder."""
     return not value or bool(_STAND_IN.match(value))
 
 
@@ -118,7 +121,11 @@ def _named_values(text: bytes) -> Iterator[Span]:
 
 
 def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool, end: int) -> bool:
-    """Words count only as a password, or as a variable's value. Anything else must not be code."""
+    """Whether a value that follows a secret-like name is a secret.
+
+    Plain words count only as a password, or as an environment variable's value. Anything else
+    counts unless it looks like code.
+    """
     is_password, operator = bool(name[1]), name[2].strip()
     is_variable = operator == b"=" and name[0].isupper() and name[2] == operator
     if len(value) < 4 or value[:1] in b" ,)@" or (_PATH.match(value) and oddness(value) < 0.3):
@@ -135,7 +142,10 @@ def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool
 
 
 def _is_plain_password(text: bytes, operator: bytes, words: bytes, quoted: bool, end: int) -> bool:
-    """As in `password = "hunter"` or YAML's `password: hunter`, and not a type or a label."""
+    """Whether plain words after a password's name are its value, and not a type or a label.
+
+    They are in `password = "hunter"`, and in YAML's `password: hunter`.
+    """
     if _ABOUT_A_SECRET.search(words) or not operator.endswith((b":", b"=", b">", b'"', b"'")):
         return False
     ends_line = _LINE_ENDS.match(text, end) and not re.match(rb"[A-Z]|str|bool|any|bytes", words)
@@ -194,7 +204,10 @@ def _random_tokens(text: bytes) -> Iterator[Span]:
 
 
 def _is_random_token(token: bytes, is_named: bool, is_near: bool, is_alone: bool) -> bool:
-    """Hashes and UUIDs are everywhere, so only a name makes a secret of one."""
+    """Whether a token looks random enough to be a secret, given the cues before it.
+
+    Hashes and UUIDs are everywhere, so one counts only with a secret-like name or a prefix.
+    """
     if _UUID.search(token):
         return (is_named or (is_near and is_alone)) and b"/" not in token
     if (hexed := _PREFIXED_HEX.fullmatch(token)) and is_hex(hexed[1]):
