@@ -26,7 +26,10 @@ class Installed(NamedTuple):
 
 
 def installed_jobs(config: Config, problems: list[Problem]) -> list[Installed]:
-    """The schedulers are asked too, as a new shell may not know the job's `REPLAY_HOME`."""
+    """Finds the user's jobs, and adds to `problems` any that has lost its settings.
+
+    The schedulers are asked too, as a new shell may not know the job's `REPLAY_HOME`.
+    """
     scheduled: dict[Path, tuple[Scheduler, Entry]] = {}
     for scheduler in (kind(config) for kind in KINDS.values()):
         with suppress(ReplayError):  # such as a user who may not use cron
@@ -52,7 +55,10 @@ def installed_jobs(config: Config, problems: list[Problem]) -> list[Installed]:
 
 
 def job_problems(job: NightlyJob, scheduler: Scheduler | None) -> Iterator[Problem]:
-    """A silence is told only where nothing else explains it."""
+    """Yields what is wrong with a job, each with its fix.
+
+    That it has not run for days is reported only if nothing else explains it.
+    """
     causes = [*_why_it_cannot_start(job, scheduler)]
     yield from causes
     if (days := job.silent_days()) and not causes:
@@ -95,7 +101,11 @@ def _has_replay(python: str) -> bool:
 
 
 def _fix(job: NightlyJob, failure: Run) -> str:
-    """An upload by hand proves nothing, as it has the shell's settings and not the job's."""
+    """Advice on what to do about a failed run.
+
+    It never suggests an upload by hand, which has the shell's settings and not the job's, and so
+    proves nothing.
+    """
     now = f"`replay schedule --run{f' --name={job.name}' * (job.name != nightly.DEFAULT_NAME)}`"
     if "the keys were refused" in failure.cause:
         return f"The job has its own copy of the keys. Set the new ones, and run: {job.reinstall}"

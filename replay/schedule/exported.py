@@ -15,7 +15,10 @@ OVERLAP = timedelta(7)
 
 
 class Exported:
-    """A session may turn up long after its last activity, as from a backup."""
+    """The saved record of which families an export job has exported, and on which day.
+
+    The day is not enough: a session may turn up long after its last activity, as from a backup.
+    """
 
     def __init__(self, nightly: NightlyJob, job: Job) -> None:
         config, self._selection = job.config, job.selection
@@ -25,7 +28,10 @@ class Exported:
         self._signature = hashlib.sha256(repr(told).encode()).hexdigest()[:16]
 
     def since(self) -> date | None:
-        """None is all there is: at first, and when what a bundle tells has changed."""
+        """The first day that the next export must cover, or None for all days.
+
+        It is None on the first run, and after a change of the settings that shape a bundle.
+        """
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(self._file.read_bytes())
             if saved["signature"] == self._signature:

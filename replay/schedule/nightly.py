@@ -1,4 +1,7 @@
-"""A nightly job, with what its shell had resolved: a scheduler starts it with next to nothing."""
+"""A nightly job, and the settings that are saved for it from the user's shell.
+
+A scheduler starts a job with next to no environment.
+"""
 
 import argparse
 import json
@@ -64,7 +67,11 @@ class NightlyJob(NamedTuple):
         variables: Iterable[str],
         sources: list[str],
     ) -> "NightlyJob":
-        """`variables` match those that its destination reads. `sources` are where it will look."""
+        """Makes a job from the current shell's settings.
+
+        `variables` are regexes for the variables that its destination reads. `sources` are where it
+        will look for sessions.
+        """
         wanted = re.compile("|".join([_FOR_ANY, *variables]))
         pinned = {
             name: str(config.path(name)) if _HOLDS_PATH.fullmatch(name) else value
@@ -95,7 +102,10 @@ class NightlyJob(NamedTuple):
         disk.write(self.file, json.dumps(saved, indent=1).encode())
 
     def as_scheduled(self, command: list[str], hour: int | None) -> "NightlyJob":
-        """The scheduler has the last word on what runs, and format 1 saved none of it."""
+        """Returns the job with the Python, task and hour of the scheduler's entry.
+
+        The scheduler has the last word on what runs, and format 1 saved none of these.
+        """
         task = command[1 + len(PYTHON_FLAGS) :]
         at = task.index("--settings")
         task = [word for word in task[:at] + task[at + 2 :] if word not in ("--quiet", "--if-due")]
@@ -111,7 +121,7 @@ class NightlyJob(NamedTuple):
 
     @property
     def config(self) -> Config:
-        """What was unset at the time is unset again."""
+        """The job's configuration, from its saved variables alone: what was unset stays unset."""
         return Config(self.variables)
 
     @property
@@ -136,14 +146,17 @@ class NightlyJob(NamedTuple):
         return shlex.join(["replay", "schedule", "--install", *flags, *self.task[1:]])
 
     def runs(self) -> list[Run]:
-        """Oldest first, those before it was last installed too."""
+        """The job's runs, oldest first, including those from before it was last installed."""
         return [run for run in runs.load(self.home) if run.job == self.name]
 
     def runs_since_saved(self) -> list[Run]:
         return [run for run in self.runs() if run.began.timestamp() >= int(self.saved_at)]
 
     def is_due(self) -> bool:
-        """Once from its hour until the next day's, and again after a failure that may pass."""
+        """Whether the job should run now.
+
+        It runs once from its hour until the next day's, and again after a failure that may pass.
+        """
         now = datetime.now()
         turn = now.replace(hour=self.hour, minute=0, second=0, microsecond=0)
         turn -= timedelta(turn > now)
@@ -153,7 +166,10 @@ class NightlyJob(NamedTuple):
         )
 
     def missing_folders(self) -> list[str]:
-        """The place where a disk was mounted is still there, and empty."""
+        """The job's folders that are now missing or empty.
+
+        Empty ones count, since the mount point of a disk that is gone is still there.
+        """
         return [folder for folder in self.folders if not _holds_any(folder)]
 
     def failure(self) -> Run | None:
@@ -162,7 +178,7 @@ class NightlyJob(NamedTuple):
         return ended[-1] if ended and ended[-1].has_failed else None
 
     def silent_days(self) -> int:
-        """Since it last began a run. Few count as none."""
+        """The days since the job last began a run or was saved, or 0 if under `SILENT_DAYS`."""
         latest = max([self.saved_at, *(run.began.timestamp() for run in self.runs())])
         with suppress(OSError):  # all that earlier versions noted of a run
             latest = max(latest, os.path.getmtime(self.home / "last-upload.json"))
@@ -171,13 +187,17 @@ class NightlyJob(NamedTuple):
 
 
 def settings_file(config: Config, name: str, is_printed: bool = False) -> Path:
-    """Printing must not change what an installed job runs with."""
+    """The path of a job's saved settings.
+
+    A job that is only printed has a file of its own, so that printing does not change what an
+    installed job runs with.
+    """
     stem = name if name == DEFAULT_NAME else f"{DEFAULT_NAME}.{name}"
     return config.home / f"{stem}{'-printed' * is_printed}.json"
 
 
 def saved_jobs(config: Config) -> Iterator[Path]:
-    """The installed ones, and a printed one that somebody runs."""
+    """Yields the settings files of the installed jobs, and of printed ones that somebody runs."""
     files = sorted(config.home.glob(f"{DEFAULT_NAME}*.json"))
     for file in files:
         twin = file.with_name(file.name.replace("-printed.json", ".json"))
@@ -188,7 +208,10 @@ def saved_jobs(config: Config) -> Iterator[Path]:
 
 
 def alarm(config: Config) -> str | None:
-    """One line, from files alone, as every command on a terminal asks for it."""
+    """A one-line warning if a job has failed or has not run for days, or else None.
+
+    It only reads files, as every command on a terminal calls it.
+    """
     for file in saved_jobs(config):
         job = NightlyJob.load(file)
         what = f"the {job.name} job"

@@ -62,7 +62,7 @@ class Run(NamedTuple):
 
 
 def load(home: Path) -> list[Run]:
-    """Oldest first. A line that cannot be read is left out."""
+    """Reads the log's runs, oldest first. A line that cannot be read is left out."""
     with suppress(OSError):
         return [run for line in (home / NAME).read_bytes().splitlines() for run in _parsed(line)]
     return []
@@ -77,7 +77,7 @@ def _parsed(line: bytes) -> Iterator[Run]:
 
 
 def save(home: Path, run: Run) -> None:
-    """Takes the place of what was saved when it began."""
+    """Adds a run to the log, replacing the line that was saved when it began."""
     problems = tuple(problem[:MAX_PROBLEM] for problem in run.problems[-MAX_PROBLEMS:])
     # The run's own outcome matters more than its log.
     with (

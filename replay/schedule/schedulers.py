@@ -1,4 +1,4 @@
-"""The nightly job, as cron, systemd and launchd each want it, and whether they will run it."""
+"""Installs the nightly job in cron, systemd or launchd, and checks that they will run it."""
 
 import os
 import plistlib
@@ -23,7 +23,7 @@ CRON_DAEMONS = ("cron", "crond", "cronie", "fcron", "dcron")
 
 class Entry(NamedTuple):
     command: list[str]
-    #: None for one that is asked every hour.
+    #: None for a job that is started every hour, to check whether it is due.
     hour: int | None
 
 
@@ -42,18 +42,18 @@ class Scheduler(ABC):
 
     @abstractmethod
     def remove(self, name: str) -> bool:
-        """False if no such job was there."""
+        """Removes the job. Returns False if it was not there."""
 
     @abstractmethod
     def commands(self) -> list[Entry]:
-        """Of the jobs of ours that it has."""
+        """The entries of the replay jobs that this scheduler has."""
 
     def obstacle(self) -> str | None:
-        """Why it would run no job at all."""
+        """Why this scheduler would run no job at all, or None if it works."""
         return None if self.config.program(self.program) else f"there is no {self.program} command"
 
     def caveat(self) -> str | None:
-        """When it would not run one."""
+        """A warning about when this scheduler would not run a job, or None."""
         return None
 
     def _call(self, *command: str, text: str = "", harmless: str | None = None) -> str:
@@ -73,7 +73,11 @@ class Scheduler(ABC):
 
 
 class Cron(Scheduler):
-    """It never makes up for a time at which the machine slept, so it asks the job every hour."""
+    """Schedules a job with a line in the user's crontab.
+
+    cron never makes up for a time at which the machine slept, so it starts the job every hour with
+    `--if-due`.
+    """
 
     kind, program = "cron", "crontab"
 
@@ -113,7 +117,10 @@ class Cron(Scheduler):
         return None if is_running or is_unknown else "no cron daemon is running"
 
     def _lines(self) -> list[str]:
-        """Any failure but an empty table stops us: saving would then wipe the user's jobs."""
+        """Reads the user's crontab.
+
+        Any failure but an empty table raises: saving would otherwise wipe the user's jobs.
+        """
         if not self.config.program(self.program):
             return []
         return self._call("crontab", "-l", harmless="no crontab").removesuffix("\n").split("\n")
@@ -127,14 +134,17 @@ def _without(lines: list[str], name: str) -> list[str]:
 
 
 def _words(line: str) -> list[str]:
-    """Nothing, for a line that somebody has broken."""
+    """Splits a command line into words, or returns none if its quoting is broken."""
     with suppress(ValueError):
         return shlex.split(line)
     return []
 
 
 class _Files(Scheduler):
-    """A scheduler that is given files, and told of them. It makes up for a time that it slept."""
+    """A scheduler whose jobs are files that it is told to load.
+
+    It makes up for a run that was missed while the machine slept.
+    """
 
     @abstractmethod
     def paths(self, name: str) -> list[Path]: ...
@@ -270,12 +280,12 @@ KINDS: dict[str, type[Scheduler]] = {kind.kind: kind for kind in (Cron, Systemd,
 
 
 def candidates(config: Config, kind: str | None) -> list[Scheduler]:
-    """The one that is asked for, or else the platform's, the best first."""
+    """The schedulers to try: the `kind` that is asked for, or else the platform's, best first."""
     usual = ["launchd"] if sys.platform == "darwin" else ["cron", "systemd"]
     return [KINDS[name](config) for name in ([kind] if kind else usual)]
 
 
 def remove_all(config: Config, name: str, but: Scheduler | None = None) -> list[str]:
-    """Returns the kinds that had the job."""
+    """Removes the job from every scheduler except `but`, and returns the kinds that had it."""
     others = (kind(config) for kind in KINDS.values() if kind is not type(but))
     return [scheduler.kind for scheduler in others if scheduler.remove(name)]
