@@ -38,12 +38,12 @@ class Session(NamedTuple):
 
 
 class Erasure(NamedTuple):
-    """What goes, or has gone."""
+    """What `forget` will erase, or has erased."""
 
     content_only: bool
     sessions: list[Session]
     recordings: int
-    #: Stores of PATHs go whole. They are made again from their files.
+    #: How many stores of PATHs are deleted whole. They are made again from their files.
     path_stores: int
     is_done: bool = False
 
@@ -89,7 +89,10 @@ def _forget_sessions(
 def _forget_content(
     home: "_Home", picked: set[str] | None, confirm: Callable[[Erasure], bool]
 ) -> Erasure:
-    """Of all sessions, or of those picked and their forks, which hold copies of it."""
+    """Erases the content of the picked sessions, or of all if `picked` is None.
+
+    Their forks' content is erased too, as forks hold copies of it.
+    """
     if picked is not None:
         before = Forgotten.load(home.config.home)
         picked |= before.with_sessions(picked, home.headers).forks.keys() - before.forks.keys()
@@ -109,7 +112,7 @@ def _disposable(stores: list[Path]) -> list[Path]:
 
 
 def _each_store(config: Config, options: Options) -> Iterator[Job]:
-    """As it is, whether or not its files are still there."""
+    """Yields a job for each store as it stands, even if its session files are gone."""
     for folder in shelf.all_stores(config.home):
         with ExitStack() as exits:
             yield Job((), options, exits, None, folder)
@@ -128,7 +131,7 @@ class _Home:
         #: What each store has.
         self.stored: dict[Path, set[str]] = {}
         self.with_content: dict[Path, set[str]] = {}
-        #: Of each subagent.
+        #: The trace id of each subagent's parent.
         self._parents: dict[str, str] = {}
         #: A session may have another user or folder in each store.
         self._versions: list[Session] = []
@@ -162,7 +165,7 @@ class _Home:
         return [session for trace, session in self.sessions.items() if trace in traces]
 
     def matching(self, where: Where) -> set[str]:
-        """Any of a key's values, and all of the keys."""
+        """The trace ids of the sessions that match every key of `where`, by any of its values."""
         found = self._versions
         for key, names in where.items():
             values = {getattr(session, key) for session in self._versions} - {None, ""}
@@ -184,7 +187,11 @@ class _Home:
         return begun
 
     def with_their_trees(self, picked: set[str], until: int) -> set[str]:
-        """A session and its subagents go together, as its entries may repeat their usage."""
+        """Extends the picked sessions to whole trees of a session and its subagents.
+
+        A tree that was active at or after `until` is left out. A tree goes together, as a session's
+        entries may repeat its subagents' usage.
+        """
         recent = {self._top(s.trace_id) for s in self._versions if s.last_activity >= until}
         tops = set(map(self._top, picked)) - recent
         return {trace for trace in self.sessions if self._top(trace) in tops}
@@ -197,7 +204,11 @@ class _Home:
         return trace
 
     def scrub(self, disposable: list[Path], content_of: Collection[str] | None) -> None:
-        """None is all content. This also finishes what an interrupted run began."""
+        """Deletes the `disposable` stores, and erases from the other stores and the recordings.
+
+        It erases forgotten sessions, and the content of those in `content_of`, or of all if that is
+        None. This also finishes what an interrupted run began.
+        """
         for folder in disposable:
             leftovers.remove(folder)
         still_open = sealing.erase(self.config, content_of)

@@ -33,7 +33,8 @@ class Sender(NamedTuple):
     days_covered: int = 0
     #: The first and last day of each stretch between those that no bundle covers whole.
     gaps: tuple[tuple[date, date], ...] = ()
-    #: Of the latest export. None if that does not say, and its days are then those of its spans.
+    #: The replay version of the latest export. None if the bundle does not say, and its days are
+    #: then those of its spans.
     version: str | None = None
     bundles: int = 0
     overdue: bool = False
@@ -48,7 +49,11 @@ class Inspection(NamedTuple):
     def judged(
         self, people: Collection[str] | None, silent_since: date | None, where: Where
     ) -> "Inspection":
-        """Whoever has not exported on or after `silent_since` is overdue, if among the `people`."""
+        """Marks overdue senders, adds the `people` who sent nothing, and filters by `where`.
+
+        A sender is overdue with no export on or after `silent_since`. If `people` is given, only
+        they can be.
+        """
         known = {(sender.user or "").casefold() for sender in self.senders}
         senders = [*self.senders, *(Sender(user) for user in people or () if user not in known)]
 
@@ -62,7 +67,7 @@ class Inspection(NamedTuple):
 
 
 class _Delivery(NamedTuple):
-    """One bundle, for one user."""
+    """The days that one bundle covers for one user."""
 
     exported: date
     first_day: date
@@ -73,7 +78,7 @@ class _Delivery(NamedTuple):
 
     @property
     def last_whole_day(self) -> date:
-        """The day of an export goes on after it."""
+        """The last day that the bundle covers in full, which the day of its export is not."""
         return min(self.last_day, self.exported - DAY) if self.version else self.last_day
 
 
@@ -99,7 +104,11 @@ def inspect(paths: list[str], list_fields: bool, watcher: Watcher) -> Inspection
 def _checked_parts(
     path: str, is_named: bool, checked: list[Checked], deliveries: dict[str | None, list[_Delivery]]
 ) -> Iterator[pl.DataFrame]:
-    """Only a whole bundle counts for its sender. A folder may hold other files too."""
+    """Yields a bundle's parts, and then adds it to `checked` and `deliveries`.
+
+    So only a bundle that is whole counts for its sender. A file that is no bundle is skipped unless
+    the user named it, as a folder may hold other files too.
+    """
     with open_source(path) as file:
         bundle = Bundle(file) if is_named or is_bundle(file, path.lower()) else None
         if not (bundle and (manifest := bundle.manifest)):
@@ -118,7 +127,10 @@ def _checked_parts(
 def _deliveries_of(
     manifest: Manifest, extents: list[pl.DataFrame]
 ) -> Iterator[tuple[str | None, _Delivery]]:
-    """An old bundle, or one that passes on others' sessions, is known by its spans alone."""
+    """Yields each user in a bundle, with the days that it covers for them.
+
+    For an old bundle, or one that passes on others' sessions, the days come from the spans alone.
+    """
     days = (
         pl.from_epoch(pl.min("start"), "ms").dt.date(),
         pl.from_epoch(pl.max("end"), "ms").dt.date(),
@@ -153,7 +165,10 @@ def _sender(user: str | None, deliveries: list[_Delivery]) -> Sender:
 
 
 def _in_batches(parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Listing attributes costs about the same for a small part as for a full one."""
+    """Joins small parts into batches of at least `PART_SPANS` spans, except for the last.
+
+    Listing attributes costs about the same for a small part as for a full one.
+    """
     waiting, spans = [], 0
     for part in parts:
         waiting.append(part)

@@ -41,7 +41,7 @@ IDLE_DAYS = 30
 
 
 class Asked(NamedTuple):
-    """A destination, and the sessions that go there. The names are the command line's."""
+    """A destination, and the sessions that go there, named as on the command line."""
 
     to: str | None = None
     destination: str | None = None
@@ -58,7 +58,10 @@ class Asked(NamedTuple):
 
 
 def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
-    """A shell that names no destination of its own is shown the nightly job's."""
+    """Gathers everything that `replay status` reports.
+
+    If the shell's own backend settings are incomplete, it shows the nightly job's destination.
+    """
     problems: list[Problem] = []
     jobs = installed_jobs(config, problems)
     slots = [slot_of(config, agent, project) for agent in AGENTS for project in (None, Path.cwd())]

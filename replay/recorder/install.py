@@ -21,7 +21,7 @@ _TEMPLATE = Path(__file__).with_name("recorder.ts")
 
 
 class Slot(NamedTuple):
-    """A place for the recorder."""
+    """The path at which one agent loads the recorder, for one project or for all."""
 
     agent: str
     path: Path
@@ -74,7 +74,10 @@ def slot_of(config: Config, agent: str, project: Path | None) -> Slot:
 
 
 def failure_notes(config: Config) -> list[Path]:
-    """The second serves when REPLAY_HOME is full or cannot be written."""
+    """The two files in which the recorder may note a failure.
+
+    The second is used when REPLAY_HOME is full or cannot be written.
+    """
     name = hashlib.sha256(bytes(config.home)).hexdigest()[:12]
     elsewhere = config.temporary_folder / f"replay-recorder-{name}.json"
     return [config.home / "recorder-failure.json", elsewhere]
@@ -108,7 +111,7 @@ def install(config: Config, slot: Slot) -> None:
 
 
 def uninstall(slot: Slot) -> bool:
-    """False if there was nothing to remove."""
+    """Removes the recorder from the slot. Returns False if it was not there."""
     _require_ours(slot)
     was_there = slot.is_taken
     slot.path.unlink(missing_ok=True)

@@ -43,7 +43,10 @@ def open_journals(config: Config) -> list[Path]:
 
 
 def _writer(journal: Path) -> psutil.Process | None:
-    """A journal is named `<time>-<pid>-<random>`. A younger process merely has the same pid."""
+    """The process that is writing the journal, or None if it has ended.
+
+    A journal is named `<time>-<pid>-<random>`. A process that began later merely has the same pid.
+    """
     with suppress(psutil.Error, ValueError):
         time, pid, _ = journal.stem.split("-")
         process = psutil.Process(int(pid))
@@ -56,7 +59,10 @@ def _writer(journal: Path) -> psutil.Process | None:
 
 
 def seal(config: Config, journal: Path, keep: bool = True) -> list[int]:
-    """Late events join the file that is already there. Returns the numbers of torn lines."""
+    """Turns a journal into its Parquet file, and returns the numbers of unreadable lines.
+
+    Late events are merged into the file that is already there. Content is dropped unless `keep`.
+    """
     from replay.formats import recording as raw_events
 
     sealed, torn = Path(sealed_name(str(journal))), list[int]()
@@ -76,7 +82,10 @@ def seal(config: Config, journal: Path, keep: bool = True) -> list[int]:
 
 
 def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -> None:
-    """Nothing of a forgotten session, and no content of an excluded one."""
+    """Writes the events to a sealed recording, redacted.
+
+    A forgotten session's recording is deleted instead, and an excluded one's loses its content.
+    """
     from replay.formats.recording import write_sealed
     from replay.privacy.gate import Gate
 
@@ -136,7 +145,10 @@ class Recording(NamedTuple):
 
 
 def recordings(config: Config) -> list[Recording]:
-    """Sealed or not. One that cannot be read is named by every run that reads the store."""
+    """Lists the recordings, sealed or not.
+
+    One that cannot be read is skipped here: every run that reads the store names it.
+    """
     found = []
     for file in (*config.recordings.glob("*.parquet"), *open_journals(config)):
         with suppress(OSError, ReplayError), closing(_events_in(file)) as events:
@@ -146,7 +158,10 @@ def recordings(config: Config) -> list[Recording]:
 
 
 def erase(config: Config, content_of: Container[str] | None) -> int:
-    """Of forgotten sessions, and the content of these or of all. Returns how many are open."""
+    """Erases forgotten sessions' recordings, and the content of the sessions in `content_of`.
+
+    None means all content. Returns how many recordings were left as they are still being written.
+    """
     forgotten, still_open = Forgotten.load(config.home), 0
     for recording in recordings(config):
         is_meant = content_of is None or recording.trace_id in content_of
