@@ -27,6 +27,7 @@ from replay.job import AnyPath, Job, Options, Purpose, start
 from replay.keys import KEYS
 from replay.output import check_output
 from replay.rollup.filters import stated_users
+from replay.rollup.listing import column_types
 from replay.rollup.prices import Prices
 from replay.rollup.reporter import Reporter
 from replay.rollup.usage import parse_keys
@@ -129,7 +130,10 @@ def list_sessions(
     with _whole_report(paths, options) as (reporter, layout):
         order = layout.get("sort"), layout.get("top")
         found = reporter.listing(grep, *order, with_text=options.get("with_content", False))
-    return pl.DataFrame(found.rows, infer_schema_length=None)
+    types = pl.Schema(column_types(reporter.query) | ({} if grep is None else {"match": str}))
+    if not found.rows:
+        return types.to_frame()
+    return pl.DataFrame(found.rows, schema_overrides=types, infer_schema_length=None)
 
 
 def show(session: str, *paths: AnyPath, **options: Unpack[Options]) -> "Tree":

@@ -55,8 +55,8 @@ class Config:
 
     def get(self, variable: str) -> str | None:
         """A setting, trimmed. An empty one is unset."""
-        value = self.env.get(variable) or self._settings.get(FILE_KEYS.get(variable, ""), "")
-        return str(value).strip() or None
+        stated = self.env.get(variable) or "", self._settings.get(FILE_KEYS.get(variable, ""), "")
+        return str(stated[0]).strip() or str(stated[1]).strip() or None
 
     def flag(self, variable: str) -> bool:
         return (self.get(variable) or "").lower() in ("1", "true", "yes", "on")

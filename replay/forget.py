@@ -71,7 +71,12 @@ def _forget_sessions(
 ) -> Erasure:
     stores = [folder for folder, traces in home.stored.items() if traces & picked]
     recordings = [r for r in home.recordings if r.trace_id in picked]
-    erasure = Erasure(False, home.among(picked), len(recordings), len(_disposable(stores)))
+    erasure = Erasure(
+        content_only=False,
+        sessions=home.among(picked),
+        recordings=len(recordings),
+        path_stores=len(_disposable(stores)),
+    )
     if picked and not confirm(erasure):
         return erasure
     if picked:
@@ -100,7 +105,12 @@ def _forget_content(
     stores = [folder for folder, traces in home.with_content.items() if traces & meant]
     recordings = [r for r in home.recordings if r.has_content and r.trace_id in meant]
     holders = {r.trace_id for r in recordings}.union(*home.with_content.values()) & meant
-    erasure = Erasure(True, home.among(holders), len(recordings), len(_disposable(stores)))
+    erasure = Erasure(
+        content_only=True,
+        sessions=home.among(holders),
+        recordings=len(recordings),
+        path_stores=len(_disposable(stores)),
+    )
     if holders and not confirm(erasure):
         return erasure
     home.scrub(_disposable(stores), content_of=picked)

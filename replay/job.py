@@ -157,6 +157,11 @@ class Job:
             Worktrees(self.config).learn(self.store.working_directories())
         return Exclusion(self.config)
 
+    def cleared(self, families: list[int]) -> set[str]:
+        """The trace ids of these families' sessions that `exclude` does not hold back."""
+        batches = self.over_spans(partial(_cleared, self.exclusion), families, with_ids=False)
+        return {trace for _, traces in batches for trace in traces}
+
     @cached_property
     def attribution(self) -> Attribution:
         """What gives each session its user, repo and labels.
@@ -180,11 +185,7 @@ class Job:
             return self._refresh(policy)
         first = self._refresh(ContentPolicy(self.config, None))
         families, traces = self.store.awaiting_content(policy)
-        policy.excluded = excluded = dict.fromkeys(traces, True)
-        for _, found in self.over_spans(
-            partial(_cleared, self.exclusion), families, with_ids=False
-        ):
-            excluded |= dict.fromkeys(found, False)
+        policy.excluded = dict.fromkeys(traces, True) | dict.fromkeys(self.cleared(families), False)
         second = self._refresh(policy)
         return second._replace(files_read=max(first.files_read, second.files_read))
 

@@ -9,13 +9,14 @@ from typing import BinaryIO
 
 from replay.errors import UsageError
 from replay.runtime import disk, leftovers
-from replay.sources.discovery import SESSION_HEADER, is_url, without_credentials
+from replay.sources.discovery import JOURNAL_SUFFIX, SESSION_HEADER, is_url, without_credentials
 
 
 def check_output(target: str) -> None:
     """Raises `UsageError` for a target that is not a file in an existing folder, or is a session.
 
-    A slip of the hand must not cost a session file. A URL is only checked for credentials.
+    A slip of the hand must not cost a session file or a recording. A URL is only checked for
+    credentials.
     """
     if is_url(target):
         without_credentials(target)
@@ -25,8 +26,20 @@ def check_output(target: str) -> None:
     if os.path.isfile(target):
         with open(target, "rb") as file:
             head = file.read(4096)
+            if target.endswith(JOURNAL_SUFFIX) or (head.startswith(b"PAR1") and _is_sealed(file)):
+                raise UsageError(f"{target} is a recording, which cannot be made again")
         if SESSION_HEADER.search(head) or target.endswith(".jsonl.gz"):
             raise UsageError(f"{target} is an agent's session file, and is never written to")
+
+
+def _is_sealed(parquet: BinaryIO) -> bool:
+    import pyarrow.parquet as pq
+
+    from replay.formats.recording import FORMAT_KEY
+
+    with suppress(ValueError, OSError):
+        return FORMAT_KEY in (pq.read_schema(parquet).metadata or {})
+    return False
 
 
 def publish(draft: Path, target: str, stem: str, ending: str) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from replay import api
+from tests.support.machine import ROOT
 from tests.support.sessions import START, Session
 
 
@@ -48,3 +49,19 @@ def test_local_days_are_those_of_the_config(theirs):
     Session(start=START).prompt().write(theirs.sessions)
     theirs.env["TZ"] = "Pacific/Auckland"
     assert api.rollup(config=theirs.config)["day"].to_list() == ["2026-09-22"]
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_variable_leaves_the_files_setting(machine, blank):
+    machine.configure('user = "dev"')
+    machine.env["REPLAY_USER"] = blank
+    assert machine.config.get("REPLAY_USER") == "dev"
+
+
+def test_an_output_never_replaces_a_recording(machine):
+    released = next((ROOT / "tests/released").glob("*/*/replay/recordings/*.parquet"))
+    (recording := machine.home / "run.parquet").write_bytes(released.read_bytes())
+    assert "is a recording" in machine.run("report", "-o", recording, code=2).stderr
+    assert recording.read_bytes() == released.read_bytes()
+    for _ in range(2):
+        machine.run("report", "-o", "report.parquet")

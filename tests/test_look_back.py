@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from replay import api
 from tests.support.machine import ROOT, scenario
 from tests.support.markers import everything_in
-from tests.support.sessions import DAY, START, Session
+from tests.support.sessions import DAY, START, Session, iso
 
 TOKEN = "ghp_" + "aB3dE5fG7h" * 3 + "J9kL1m"
 TEXT = "--with-content"
@@ -204,3 +204,50 @@ def test_many_prompts_fold_but_not_a_failure(machine):
     lines = machine.run("show", session.id[:5]).stdout.splitlines()
     assert len(lines) < 80 and any("chat large" in line and "failed" in line for line in lines)
     assert len(machine.run("show", "last", "--all").stdout.splitlines()) == 5 + 299 * 4 + 2
+
+
+def test_a_session_is_found_by_its_name(machine):
+    Session(1).prompt().entry("session_info", name="Cart rounding").write(machine.sessions)
+    omp = Session(2, START + DAY, agent="omp").prompt(7)
+    omp.entries[0]["title"] = "More rounding"
+    omp.write(machine.sessions)
+    machine.run("export", "-o", "all.zip", TEXT)
+    # Only Pi's spans carry a name.
+    for paths, names in (([], ["More rounding"]), (["all.zip"], [])):
+        rows = machine.json("list", *paths, "--grep", "ROUNDING", TEXT)["rows"]
+        assert [row["match"] for row in rows] == [*names, "Cart rounding"]
+
+
+def test_a_search_with_no_match_has_the_columns_of_one_with(machine, cart):
+    none, some = (api.list_sessions(grep=word, config=machine.config) for word in ("zz", "cart"))
+    assert (none.height, some.height) == (0, 1)
+    assert dict(none.schema) == dict(some.schema)
+
+
+@pytest.mark.parametrize("passed", [170, 300, 5000])
+@pytest.mark.parametrize("flags", [(), ("--prompt", "1")])
+def test_a_long_result_keeps_the_reason_at_its_end(machine, passed, flags):
+    output = "tests/test_a.py::ok PASSED\n" * passed + f"FAILED test_tax {TOKEN}\n    assert 1 == 2"
+    ran(Session().user(), "pytest", output, isError=True).reply().write(machine.sessions)
+    shown = machine.run("show", "last", TEXT, *flags).stdout
+    assert "FAILED test_tax [REDACTED]" in shown
+    assert ("[…]" in shown) == (bool(flags) and passed > 170)
+    assert ("      assert 1 == 2" in shown) == bool(flags)
+
+
+def test_a_page_has_the_whole_session_and_no_excluded_text(machine):
+    Session().prompt(1000).wait(3 * DAY).prompt(2000).write(machine.sessions)
+    machine.run("show", "last", "-o", "all.html", TEXT)
+    machine.run("show", "last", "-o", "late.html", TEXT, "--since", iso(START + DAY)[:10])
+    assert (machine.home / "late.html").read_text() == (machine.home / "all.html").read_text()
+    machine.configure('exclude = ["/home/dev/shop"]')
+    assert "exclude" in machine.run("show", "last", "-o", "no.html", TEXT, code=2).stderr
+    assert not (machine.home / "no.html").exists()
+    machine.run("show", "last", "-o", "no.html")
+
+
+def test_a_models_path_stays_out_of_the_page(machine):
+    Session().user().reply(model=(path := "/home/dev/private/q.gguf")).write(machine.sessions)
+    page = machine.run("report", "--model", path, "--format", "html").stdout
+    assert "only model q.gguf" in page
+    assert "private" not in page

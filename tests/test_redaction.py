@@ -169,3 +169,12 @@ PIECES = ["password", "token", "KEY", "i18n", "aB3", "_" * 24, "-" * 30, "0f" * 
 def test_any_text_passes_with_nothing_but_marks_put_in(text):
     kept = map(re.escape, Gate()(text).split("[REDACTED]"))
     assert re.fullmatch(".+".join(kept), text, re.DOTALL)
+
+
+@pytest.mark.parametrize("before", [0, 3000, 20_000])
+def test_the_end_of_a_long_text_shows_no_part_of_a_secret(before):
+    token = "ghp_" + "aB3dE5fG7h" * 3 + "J9kL1m"
+    for after in (*range(1990, 2060, 7), *range(12_230, 12_300, 7)):
+        shown = Gate().with_end(f"{'ab ' * before}{token} {'.' * after}")
+        assert "kL1m" not in shown
+        assert shown.endswith("." * 1990)

@@ -262,7 +262,7 @@ def test_tables_have_no_empty_column_no_bare_dash_and_one_precision(machine):
     head, _, *rows = machine.run("report", "--by", "model,branch").stdout.splitlines()[:4]
     assert [" | ".join(re.split("  +", line)[1:]) for line in (head, *rows)] == [
         "Branch | Sessions | Calls | Input | Cache write | Output | Tokens | Cost | Per prompt",
-        "(no branch) | 1 | 1 | 200.0k | 200.0k | 100 | 200.1k | $4.00 | $4.00",
+        "(no branch) | 1 | 1 | 200.0k | 200.0k | 100 | 200.1k | $4.01 | $4.01",
         "(no branch) | 1 | 1 | <0.1k | 0 | 100 | 0.1k | $0.01 | $0.01",
     ]
 
@@ -286,3 +286,35 @@ def test_the_flat_table_has_each_span_once_under_the_reports_keys(machine):
     assert [name for name in flat.columns if f"`{name}`" not in manual] == []
     machine.run("export", "--since", "2030-01-01", "-o", file)
     assert pl.read_parquet(file).schema == flat.schema
+
+
+def failing(number, start, **fields):
+    session = call(Session(number, start).user(), fresh=number, tools=["bash"], **fields)
+    return call(session.result(isError=True), fresh=1000 * number, **fields)
+
+
+@pytest.mark.parametrize("kind", ["--waste", "--errors"])
+def test_the_worst_are_of_the_compared_period_and_heed_top(machine, kind):
+    now = int(time.time() * 1000) - 5000
+    sessions = [failing(1, now), failing(2, now), failing(3, now - 100 * DAY)]
+    for session in sessions:
+        session.write(machine.sessions)
+    found = machine.json("report", kind, "--compare")
+    assert {row["session"] for row in found["sessions"]} == {s.id for s in sessions[:2]}
+    assert sum(row["recovery_cost"] for row in found["sessions"]) == pytest.approx(0.04)
+    assert len(machine.json("report", kind, "--top", "1")["sessions"]) == 1
+    assert "--by" in machine.run("report", kind, "--sort", "cost", code=2).stderr
+
+
+def test_what_is_unpriced_or_estimated_never_looks_known(machine, tmp_path):
+    failing(1, int(time.time() * 1000) - 5000, priced=False).write(machine.sessions)
+    failing(2, int(time.time() * 1000) - 2 * DAY).write(machine.sessions)
+    compared = machine.run("report", "--since", "1d", "--by", "model", "--compare").stdout
+    assert "unpriced" in compared
+    assert "%" not in compared
+    rates = {"input_cost_per_token": 1e-3, "output_cost_per_token": 1e-3}
+    (prices := tmp_path / "prices.json").write_text(json.dumps({"large": rates}))
+    for kind in ("--waste", "--errors"):
+        told = machine.run("report", kind, "--by", "model", "--since", "1d", "--prices", prices)
+        assert "~$1.10" in told.stdout
+        assert " $1.10" not in told.stdout

@@ -52,17 +52,16 @@ def run(args: Namespace) -> int:
         check_output(args.output)
         if not args.output.lower().endswith((".html", ".htm")):
             raise UsageError("show writes a page, whose name ends in .html. For text, use >")
+        if args.prompt is not None:
+            raise UsageError("a page has the whole session, so --prompt does not go with -o")
     with api.reporting(*paths, **arguments.prices(args), **arguments.options(args)) as reporter:
         code = console.tell_intake(reporter.intake)
         if not reporter.intake.has_sessions:
             return code
         tree = reporter.tree(_session_in(reporter, file) if file else args.session, with_text)
-        if args.output:
-            from replay.render.page import page
-
-            with open_output(Path(args.output)) as written:
-                written.write(page(reporter, tree).encode())
-            return code
+    if args.output:
+        _write_page(tree, paths, args)
+        return code
     node = tree.root if args.prompt is None else _prompt(tree, args.prompt)
     if args.format == "json":
         facts = {"session": tree.session_id, **tree._asdict(), "root": node.as_data()}
@@ -82,6 +81,22 @@ def run(args: Namespace) -> int:
     if tree.no_text:
         console.tell(_NO_TEXT[tree.no_text])
     return code
+
+
+def _write_page(tree: "Tree", paths: list[str], args: Namespace) -> None:
+    from replay.render.page import page
+    from replay.rollup.listing import family_of
+
+    # The dates and filters have picked the session, and must not cut it.
+    options: api.Options = {**arguments.options(args), "since": None, "until": None, "where": None}
+    with api.reporting(*paths, **arguments.prices(args), **options) as reporter:
+        job = reporter.job
+        if args.with_content and not job.cleared([family_of(job, tree.trace_id)]).issuperset(
+            tree.rows["trace_id"]
+        ):
+            raise UsageError("`exclude` keeps this session's text home: leave out --with-content")
+        with open_output(Path(args.output)) as written:
+            written.write(page(reporter, tree).encode())
 
 
 def _session_in(reporter: "Reporter", file: str) -> str:

@@ -42,7 +42,9 @@ class _Rules(NamedTuple):
 def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterator[Outgoing]:
     config, gate = job.config, Gate(job.config.redact, job.config.keys)
     rules = _Rules(
-        *job.selection[:3],
+        start=job.selection.start,
+        end=job.selection.end,
+        agent=job.selection.agent,
         where=job.where,
         exclusion=job.exclusion,
         attribution=job.attribution,

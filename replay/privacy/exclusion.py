@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -136,23 +136,24 @@ class Worktrees:
             (cwd, main) for cwd, main in found if main and main not in self.checkouts.get(cwd, ())
         ]
         if new:
-            with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
-                self.checkouts = self._load()
+            with self._changing():
                 for cwd, main in new:
                     self.checkouts[cwd] = sorted({*self.checkouts.get(cwd, ()), main})
-                self._save()
 
     def forget(self, working_directories: Collection[str | None]) -> None:
-        kept = {
-            cwd: mains for cwd, mains in self.checkouts.items() if cwd not in working_directories
-        }
-        if kept != self.checkouts:
-            self.checkouts = kept
-            self._save()
+        if self.checkouts.keys() & working_directories:
+            with self._changing():
+                for cwd in self.checkouts.keys() & working_directories:
+                    del self.checkouts[cwd]
 
-    def _save(self) -> None:
-        saved = {"format": FORMAT, "checkouts": self.checkouts}
-        disk.write(self._file, json.dumps(saved, indent=1).encode())
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Reloads, and then saves, under a lock, so that what another run has learnt is kept."""
+        with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
+            self.checkouts = self._load()
+            yield
+            saved = {"format": FORMAT, "checkouts": self.checkouts}
+            disk.write(self._file, json.dumps(saved, indent=1).encode())
 
 
 def _in_main_checkout(cwd: str) -> str | None:

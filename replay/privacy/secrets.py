@@ -195,15 +195,19 @@ def _random_tokens(text: bytes) -> Iterator[Span]:
         is_named = bool(_CUE.search(before.rpartition(b"\n")[2][-60:]))
         is_near = is_named or bool(_CUE.search(before) and re.search(rb"""[\n:=>|"'] *$""", before))
         is_path = token.startswith(b"/") and token.count(b"/") > 1 and len(token) < 40
-        if not is_path and _is_random_token(token, is_named, is_near, before.endswith(b"\n")):
+        if not is_path and _is_random_token(
+            token, is_named=is_named, is_near=is_near, is_alone=before.endswith(b"\n")
+        ):
             yield match.span()
         elif b"/" in token:  # a path, perhaps with a secret for one of its parts
             for part in re.finditer(rb"[^/]{24,}", token):
-                if _is_random_token(part[0], False, False, False):
+                if _is_random_token(part[0]):
                     yield start + part.start(), start + part.end()
 
 
-def _is_random_token(token: bytes, is_named: bool, is_near: bool, is_alone: bool) -> bool:
+def _is_random_token(
+    token: bytes, *, is_named: bool = False, is_near: bool = False, is_alone: bool = False
+) -> bool:
     """Whether a token looks random enough to be a secret, given the cues before it.
 
     Hashes and UUIDs are everywhere, so one counts only with a secret-like name or a prefix.

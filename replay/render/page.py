@@ -10,6 +10,7 @@ from importlib import resources
 import jinja2
 
 from replay import __version__
+from replay.privacy.names import last_part
 from replay.render import outlines
 from replay.render.text import plural
 from replay.rollup.cube import DIMENSIONS, UNITS_A_DOLLAR, Cube, cube
@@ -43,9 +44,11 @@ def page(reporter: Reporter, session: Tree | None = None) -> str:
     days, traces = _days(found), [*found.sessions]
     labels = sorted(query.labels)
     keys = [*_KEYS[:2], *labels, *_KEYS[2:]]
+    is_cut = found.periods and query.job.selection.start
     data: Row = {
         "days": [*map(str, days)],
         "periods": [[[*map(str, ends)] for ends in period] for period in found.periods],
+        "heldFrom": str(found.periods[0].before[0]) if is_cut else "",
         "keys": keys,
         "unitsADollar": UNITS_A_DOLLAR,
         "sessions": _sessions(found, [key for key in keys if key not in DIMENSIONS]),
@@ -134,7 +137,7 @@ def _scope(reporter: Reporter, found: Cube) -> Iterator[str]:
     yield f"time zone {job.selection.zone_name}"
     filters = job.where.names | ({"agent": [job.selection.agent]} if job.selection.agent else {})
     for key, names in filters.items():
-        shown = map(_last_part, names) if key == "project" else names
+        shown = map({"project": _last_part, "model": last_part}.get(key, str), names)
         yield f"only {key} {' or '.join(name or '(none)' for name in shown)}"
     if prices:
         yield (

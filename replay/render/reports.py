@@ -11,6 +11,7 @@ from replay.rollup.usage import PREVIOUS, Budget, Usage
 from replay.rollup.waste import CAUSES, Waste
 
 _HEADS = {"cache_miss": "Cache misses", "loop": "Loops", "recovery": "Recovery"}
+_HAS_CALLS = ("model_calls", "total_tokens", f"{PREVIOUS}model_calls")
 #: What a row is of, where its key has no value.
 _UNNAMED = {"tool": "(model calls)", "project": "(not shared)", "error_kind": "(unknown)"}
 
@@ -26,7 +27,8 @@ def cost_cell(row: Row, head: str = "", show: Callable[[float], str] = money) ->
         return "unpriced"
     if not head and row.get("unmetered_calls") and not row["total_tokens"]:
         return "unmetered"
-    return "~" * bool(estimated) + show(cost) + "+" * is_partial
+    is_estimate = cost and row.get(f"{PREVIOUS * head.startswith(PREVIOUS)}estimated_tokens")
+    return "~" * bool(estimated or is_estimate) + show(cost) + "+" * is_partial
 
 
 def _shown_cost(row: Row, head: str = "") -> float:
@@ -89,10 +91,15 @@ def _with_total(usage: Usage) -> list[Row]:
 def _comparison(usage: Usage, rows: Sequence[Row], head: str = "") -> list[Column]:
     def change(row: Row) -> str:
         now, before = _shown_cost(row, head), _shown_cost(row, PREVIOUS + head)
-        return f"{now / before - 1:+.0%}" if before else "new" * bool(now)
+        is_unpriced = "unpriced" in (cost_cell(row, head), cost_cell(row, PREVIOUS + head))
+        is_to_come = row is not rows[-1] and row.get("day", "") > last_day
+        if is_unpriced or is_to_come:
+            return ""
+        return f"{now / before - 1:+z.0%}" if before else "new" * bool(now)
 
     if not usage.periods:
         return []
+    last_day = usage.periods["period"][1]
     return [_cost("Before", rows, PREVIOUS + head), Column("Change", "cost", money, 0, change)]
 
 
@@ -108,7 +115,7 @@ def usage_columns(usage: Usage) -> list[Column]:
         *[Column("Tool runs", "tool_calls", whole)] * shows_tools,
         Column("Error rate", "error_rate", percent, 1)
         if by_user
-        else Column("Errors", "errors", whole, 1),
+        else Column("Errors", "errors", whole, 3 if usage.periods else 1),
         _tokens("Input", "input", rows, 5),
         _tokens("Cache read", "cache_read_tokens", rows, 7),
         _tokens("Cache write", "cache_write_tokens", rows, 8),
@@ -116,7 +123,12 @@ def usage_columns(usage: Usage) -> list[Column]:
         _tokens("Tokens", "total_tokens", rows),
         _cost("Cost", rows),
         *_comparison(usage, rows),
-        Column("Per prompt", "cost_per_prompt", lambda cost: each(cost) if cost else "", 3),
+        Column(
+            "Per prompt",
+            "cost_per_prompt",
+            lambda cost: each(cost) if cost else "",
+            1 if usage.periods else 3,
+        ),
         *[Column("Last active", "last_activity", _minute, 1)] * by_user,
     ]
     return _without_zeros(columns, rows)
@@ -154,6 +166,8 @@ def usage_table(usage: Usage, width: int | None) -> str:
 
 def budget_line(budget: Budget) -> str:
     more = "+" * bool(budget.unpriced_tokens)
+    if more and not budget.spent:
+        return f"Budget for {budget.month}: {money(budget.limit)}. All tokens so far are unpriced."
     spent = (
         f"{money(budget.spent)}{more} of {money(budget.limit)}" + ", all spent" * budget.is_spent
     )
@@ -223,12 +237,13 @@ def health_summary(total: Row) -> list[tuple[str, str]]:
         return f"{total[part]:,} of {total[of]:,} ({percent(total[rate])})"
 
     provider = failed("provider_errors", "model_calls", "provider_error_rate")
-    recovery = f"{cost_cell(total, 'recovery_')} of it to recover"
+    lost, recovery = (
+        cost_cell(total, head).replace("unpriced", "unpriced tokens")
+        for head in ("error_", "recovery_")
+    )
+    lost += f"; {recovery} of it to recover" * bool(total["recovery_cost"])
     return [
-        (
-            "Lost to errors",
-            f"{_seconds(total['lost_seconds'])} and {cost_cell(total, 'error_')}; {recovery}",
-        ),
+        ("Lost to errors", f"{_seconds(total['lost_seconds'])} and {lost}"),
         ("Failed prompts", f"{total['failed_prompts']:,} of {total['prompts']:,}"),
         ("Provider errors", f"{provider}, {total['recovered']:,} recovered by a retry"),
         ("Tool errors", failed("tool_errors", "tool_calls", "tool_error_rate")),
@@ -278,10 +293,11 @@ def waste_tables(waste: Waste, opener: Callable[[Row], str], width: int | None) 
         columns = [
             *(*map(key_column, usage.by), _cost("Spend", rows, spare=1)),
             *(_cost(title, rows, f"{head}_", 2) for head, title in _HEADS.items()),
-            *(_cost("Waste", rows, "waste_"), Column("Share", "waste_share", percent)),
+            *(_cost("Waste", rows, "waste_"), Column("Share", "waste_share", _share)),
             *_comparison(usage, rows, "waste_"),
         ]
-        sections.append(_table(columns, rows[:-1], width, rows[-1]))
+        with_calls = [row for row in rows[:-1] if any(row.get(name) for name in _HAS_CALLS)]
+        sections.append(_table(columns, with_calls, width, rows[-1]))
     for title, worst in (("Worst sessions", waste.sessions), ("Worst prompts", waste.prompts)):
         if rows := [row | {"open": opener(row), "mostly": _mostly(row)} for row in worst]:
             columns = [
@@ -294,6 +310,10 @@ def waste_tables(waste: Waste, opener: Callable[[Row], str], width: int | None) 
     return "\n\n".join([*sections, "\n".join(usage_notes(usage))])
 
 
+def _share(value: float | None) -> str:
+    return percent(value) if value else ""
+
+
 def _mostly(row: Row) -> str:
     return _HEADS[max(_HEADS, key=lambda head: (row[f"{head}_cost"], row[f"{head}_calls"]))].lower()
 
@@ -302,20 +322,16 @@ def _waste_summary(total: Row, width: int | None) -> str:
     spend = _shown_cost(total)
 
     def finding(title: str, head: str) -> Row:
-        own = {
-            name.removeprefix(head): value for name, value in total.items() if name.startswith(head)
-        }
-        before = (
-            {PREVIOUS + "cost": total[field]} if (field := f"{PREVIOUS}{head}cost") in total else {}
-        )
-        share = own["cost"] / spend if own["cost"] else None
-        is_unpriced = own["calls"] and not own["cost"] and total["waste_unpriced_tokens"]
-        return {
+        calls, cost = total[f"{head}calls"], total[f"{head}cost"]
+        is_unpriced = calls and not cost and total["waste_unpriced_tokens"]
+        return total | {
             "finding": title,
-            "share": share,
-            "unpriced_tokens": int(is_unpriced),
-            **own,
-            **before,
+            "calls": calls,
+            "share": cost and cost / spend,
+            "its_cost": cost,
+            "its_unpriced_tokens": total.get(f"{head}unpriced_tokens", int(is_unpriced)),
+            f"{PREVIOUS}its_cost": total.get(f"{PREVIOUS}{head}cost"),
+            f"{PREVIOUS}its_unpriced_tokens": total.get(f"{PREVIOUS}{head}unpriced_tokens", 0),
         }
 
     rows = [finding(_HEADS["cache_miss"], "cache_miss_")]
@@ -323,9 +339,9 @@ def _waste_summary(total: Row, width: int | None) -> str:
     rows += [row for row in causes if row["calls"]]
     rows += [finding("Loops", "loop_"), finding("Recovery from errors", "recovery_")]
     rows.append(finding("Waste, each call once", "waste_"))
-    columns = [Column("Finding", "finding"), Column("Calls", "calls", whole), _cost("Cost", rows)]
-    columns += [Column("Of spend", "share", percent)]
-    columns += [_cost("Before", rows, PREVIOUS)] if f"{PREVIOUS}cost" in total else []
+    columns = [Column("Finding", "finding"), Column("Calls", "calls", whole)]
+    columns += [_cost("Cost", rows, "its_"), Column("Of spend", "share", _share)]
+    columns += [_cost("Before", rows, f"{PREVIOUS}its_")] * (f"{PREVIOUS}cost" in total)
     spent = f"Of {cost_cell(total)} spent on {plural(total['model_calls'], 'model call')}."
     return f"{text.table(columns, rows[:-1], rows[-1], width)}\n{spent}"
 

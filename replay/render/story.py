@@ -20,7 +20,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 #: The arguments that say most about a tool's call.
 _TELLING = ("command", "path", "file_path", "pattern", "query", "url", "task", "prompt", "code")
 _ERROR_LINE = re.compile(
-    r"error|fail|fatal|exception|not found|no such|denied|cannot|could not", re.I
+    r"error|fail|fatal|exception|not found|no such|denied|cannot|could not|exited with", re.I
 )
 
 
@@ -155,6 +155,11 @@ def why_failed(result: str) -> str:
     return "\n".join(rows[first:])
 
 
+def _margin_of(line: str, most: int) -> str:
+    line = line.expandtabs(4)
+    return " " * min(len(line) - len(line.lstrip(" ")), most)
+
+
 class _Body:
     def __init__(self, lines: list[Line], selection: Selection, width: int, in_full: bool) -> None:
         self._lines, self._selection, self._width, self._in_full = lines, selection, width, in_full
@@ -249,7 +254,7 @@ class _Body:
             return "", "", ""
         return (
             duration(took),
-            f"{sizes[-1] / 1000:,.1f}k" if sizes else "",
+            text.in_units(sizes[-1], 1e3, "k") if sizes else "",
             cost_of(totals, self._money),
         )
 
@@ -264,7 +269,12 @@ class _Body:
         paragraphs = (
             (said or "").strip().split("\n") if self._in_full else [(said or "")[: 3 * room]]
         )
-        rows = [row for each in paragraphs for row in text.wrapped(text.one_line(each), room)]
+        rows = [
+            margin + row
+            for each in paragraphs
+            for margin in [_margin_of(each, room // 2) * self._in_full]
+            for row in text.wrapped(text.one_line(each), room - len(margin))
+        ]
         if not self._in_full and len(rows) > MAX_QUOTED_LINES:
             rows[MAX_QUOTED_LINES - 1 :] = [text.cut(" ".join(rows[MAX_QUOTED_LINES - 1 :]), room)]
         for at, row in enumerate(rows):

@@ -43,33 +43,33 @@ def short(value: float) -> str:
 
 
 def money(value: float) -> str:
-    if 0 < value < 0.00005:
-        return "<$0.0001"
-    return f"${value:.4f}" if 0 < value < 1 else f"${value:,.2f}"
+    return _dollars(value, 4 if 0 < value < 1 else 2)
 
 
 def money_for(values: Sequence[float], fine_below: float = 1) -> Callable[[float], str]:
     """A formatter of dollars, with one precision for all these values."""
     digits = 4 if 0 < max(values, default=0) < fine_below else 2
+    return lambda value: _dollars(value, digits)
+
+
+def _dollars(value: float, digits: int) -> str:
     least = 10**-digits
-    return lambda value: (
-        f"<${least:.{digits}f}" if 0 < value < least / 2 else f"${value:,.{digits}f}"
-    )
+    if 0 < value < least / 2:
+        return f"<${least:.{digits}f}"
+    return f"${value + 1e-10:,.{digits}f}"  # half a cent goes up, however the sum was made
 
 
 def short_for(values: Sequence[int]) -> Callable[[int], str]:
     """A formatter of counts, with one unit (none, k or M) for all these values."""
     most = max(values, default=0)
     size, unit = (1e6, "M") if most >= 1e7 else (1e3, "k")
-    if most < 1e5:
-        return whole
+    return whole if most < 1e5 else lambda value: in_units(value, size, unit)
 
-    def show(value: int) -> str:
-        if value < size / 20:
-            return f"<0.1{unit}" if value else "0"
-        return f"{value / size:,.1f}{unit}"
 
-    return show
+def in_units(value: int, size: float, unit: str) -> str:
+    if value < size / 20:
+        return f"<0.1{unit}" if value else "0"
+    return f"{value / size:,.1f}{unit}"
 
 
 def percent(value: float | None) -> str:

@@ -61,6 +61,7 @@ def _sums(query: Query) -> dict[str, str]:
         **{
             name: f"CAST(ROUND({sql} * {UNITS_A_DOLLAR}) AS INTEGER)" for name, sql in costs.items()
         },
+        "calls": count("model_calls + side_calls"),
         "tokens": count(ALL_TOKENS),
         "input_tokens": count(f"{ALL_TOKENS} - output_tokens"),
         "cache_read_tokens": count("cache_read_tokens"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from replay.rollup.fields import Row
 from replay.rollup.query import ALL_TOKENS, Query, count, dollars
-from replay.rollup.usage import Layout, Usage, cost_fields, grouped
+from replay.rollup.usage import Layout, Usage, cost_fields, estimate_fields, grouped
 from replay.rollup.waste import whole_calls
 
 if TYPE_CHECKING:
@@ -75,12 +75,12 @@ def error_fields(query: Query) -> dict[str, str]:
 
 
 def health(query: Query, layout: Layout) -> Health:
-    fields = error_fields(query)
+    fields, period = error_fields(query), layout.period(query.job.selection)
 
     def section(keys: Sequence[str], only: str, names: Sequence[str], **lists: str) -> list[Row]:
-        wanted = {name: fields[name] for name in names}
+        wanted = {name: fields[name] for name in names} | estimate_fields(query)
         wanted |= {name: f"GROUP_CONCAT({column})" for name, column in lists.items()}
-        rows = query.rows(wanted, keys, in_detail=True, only=only)
+        rows = query.rows(wanted, keys, in_detail=True, only=only, period=period)
         for row in rows:
             for name in lists:
                 row |= _percentiles(name, row.pop(name))
@@ -104,7 +104,7 @@ def health(query: Query, layout: Layout) -> Health:
             ["session", "trace_id", "project"],
             " OR ".join((*failures, "recovers")),
             (*failures, *_LOST, *_RECOVERY),
-        )[:WORST_SESSIONS],
+        )[: (not layout.by and layout.top) or WORST_SESSIONS],
     )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from replay.errors import UsageError
 from replay.job import Job
+from replay.keys import SESSION_KEYS
 from replay.rollup.cache import cached_facts
 from replay.rollup.fields import Row
 from replay.rollup.query import ALL_TOKENS, Query, count
@@ -26,6 +27,19 @@ class Listing(NamedTuple):
     without_text: int
 
 
+def _sums(query: Query) -> dict[str, str]:
+    counted = "prompts", "model_calls", "side_calls", "tool_calls", "provider_errors", "tool_errors"
+    fields = {name: count(name) for name in counted} | {"total_tokens": count(ALL_TOKENS)}
+    return fields | cost_fields(query)
+
+
+def column_types(query: Query) -> dict[str, type]:
+    """The columns that every listing has, with their types."""
+    names = dict.fromkeys(("session", "id", "trace_id", *SESSION_KEYS), str)
+    sums = {name: float if "cost" in name else int for name in (*_sums(query), "subagents")}
+    return {**names, **sums, "last_activity": str, "title": str}
+
+
 def sessions(query: Query) -> list[Row]:
     """A row of totals for each session with its subagents, the last active first.
 
@@ -33,9 +47,7 @@ def sessions(query: Query) -> list[Row]:
     """
     job, selection = query.job, query.job.selection
     job.where.require_whole_sessions()
-    counted = "prompts", "model_calls", "side_calls", "tool_calls", "provider_errors", "tool_errors"
-    fields = {name: count(name) for name in counted} | {"total_tokens": count(ALL_TOKENS)}
-    fields |= cost_fields(query)
+    fields = _sums(query)
     facts = {"parent": "MAX(parent)", "last_activity": "MAX(last_activity)"}
     ever, is_whole = selection._replace(start=0, end=END_OF_TIME), not query.filters
     own = {

@@ -65,6 +65,8 @@ class Reporter:
         self, by: Sequence[str], sort: str | None, top: int | None, compare: bool
     ) -> Layout:
         self._require_known(keys := tuple(dict.fromkeys(map(label_name, by))))
+        if sort and not keys:
+            raise UsageError("--sort orders the rows of --by KEYS, and there are none")
         return Layout(keys, sort and label_name(sort), _checked(top), compare)
 
     def _require_known(self, keys: Collection[str]) -> None:

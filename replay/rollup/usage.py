@@ -10,6 +10,7 @@ from replay.keys import COUNTS, PERIODS
 from replay.model.tokens import TOKENS
 from replay.rollup.fields import Row
 from replay.rollup.query import ALL_TOKENS, Query, count, dollars
+from replay.selection import Selection
 
 if TYPE_CHECKING:
     import polars as pl
@@ -32,6 +33,10 @@ class Layout(NamedTuple):
     sort: str | None = None
     top: int | None = None
     compare: bool = False
+
+    def period(self, selection: Selection) -> Selection:
+        """The days that the report covers. A comparison gives an open range both its ends."""
+        return selection.with_period_before()[0] if self.compare else selection
 
 
 class Usage(NamedTuple):
@@ -93,6 +98,11 @@ def cost_fields(query: Query) -> dict[str, str]:
         "recorded_cost": recorded["cost"],
         "repriced_tokens": rated_tokens,
     }
+
+
+def estimate_fields(query: Query) -> dict[str, str]:
+    """The field that tells whether a row's costs include an estimate, if any can."""
+    return {name: sql for name, sql in cost_fields(query).items() if name == "estimated_tokens"}
 
 
 def usage_fields(query: Query) -> dict[str, str]:

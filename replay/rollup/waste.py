@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from replay.rollup.fields import Row
 from replay.rollup.query import ALL_TOKENS, Query, count, dollars
-from replay.rollup.usage import Layout, Usage, cost_fields, grouped, in_order
+from replay.rollup.usage import Layout, Usage, cost_fields, estimate_fields, grouped, in_order
 
 CAUSES = ("idle", "model_change", "other")
 HEADS = ("cache_miss", "loop", "recovery")
@@ -82,16 +82,21 @@ def waste(query: Query, layout: Layout) -> Waste:
     }
     usage = grouped(query, spend | fields | shares, layout, in_detail=True, lead="waste")
     session = "session", "trace_id", "repo"
+    period, top = layout.period(query.job.selection), None if layout.by else layout.top
+    fields |= estimate_fields(query)
     worst = (
-        _worst(query.rows(fields, keys, in_detail=True, only=IS_FINDING))
+        _worst(query.rows(fields, keys, in_detail=True, only=IS_FINDING, period=period), top)
         for keys in (session, (*session, "prompt_index"))
     )
     return Waste(usage, *worst)
 
 
-def _worst(rows: list[Row]) -> list[Row]:
+def _worst(rows: list[Row], top: int | None) -> list[Row]:
+    """The `top` rows by waste, or else the worst over all and the worst few under each head."""
     rows = in_order([row for row in rows if row["waste_calls"]], ["waste_calls"], "waste_calls")
     rows = in_order(rows, ["waste_cost"], "waste")
+    if top:
+        return rows[:top]
     kept = {id(row) for row in rows[:WORST]}
     for head in HEADS:
         behind = [row for row in rows if row[f"{head}_calls"]]

@@ -32,7 +32,7 @@ class ContentPolicy:
         self.forgotten = Forgotten.load(config.home)
         #: Whether each session is excluded, by its trace id. None if nothing can be.
         self.excluded: Mapping[str, bool] | None = None
-        self.gate = _gate(config) if self.forms else None
+        self.gate: Keep = _gate(config) if self.forms else None
 
     def allows(self, form: str | None) -> bool:
         return form in self.forms

@@ -52,12 +52,16 @@ def titles(gate: Gate, source: Source) -> dict[str, str]:
         for trace, entry in _entries(source, still_wanted):
             time, message = milliseconds(entry.timestamp) or 0, entry.message
             began.setdefault(trace, time if entry.type == "session" else 0)
-            if name := entry.title or (entry.type == "session_info" and entry.name):
+            if name := _name_in(entry):
                 names[trace] = name
             is_own = not time or time >= began[trace]
             if message and message.role == "user" and is_own and (text := text_of(message)):
                 prompts.setdefault(trace, text)
     return {trace: gate(text) for trace, text in (prompts | names).items()}
+
+
+def _name_in(entry: Entry) -> str | None:
+    return entry.title or (entry.name if entry.type == "session_info" else None)
 
 
 def matches(gate: Gate, needle: str, source: Source) -> dict[str, str]:
@@ -96,6 +100,8 @@ def _texts(source: Source, needle: str) -> Iterator[tuple[str, str]]:
     as_written = b"(?i)" + "".join(map(_spellings, needle)).encode(errors="replace")
     sieve = re2.compile(as_written + (b"|" + _HEADER) * (len(source.traces) > 1))
     for trace, entry in _entries(source, lambda: sieve):
+        if name := _name_in(entry):
+            yield trace, name
         if not (message := entry.message):
             continue
         texts = [text_of(message), message.error_message, message.command, message.output]
@@ -187,7 +193,8 @@ def _bundled_titles(source: Source) -> Iterator[tuple[str, str]]:
 
 def _bundled_texts(source: Source, needle: str) -> Iterator[tuple[str, str]]:
     for part in _parts(source):
-        texts = part.unpivot(["input", "output", "error"], index=["trace_id", "kind"]).drop_nulls()
+        said = ["session_name", "input", "output", "error"]
+        texts = part.unpivot(said, index=["trace_id", "kind"]).drop_nulls()
         sieved = texts.filter(texts["value"].str.contains("(?i)" + _loosely(needle)))
         for trace, kind, column, text in sieved.iter_rows():
             strings = [text]

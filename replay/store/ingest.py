@@ -14,6 +14,7 @@ from replay.model.identity import trace_id
 from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
+from replay.privacy.gate import Gate
 from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import modified_at
@@ -64,7 +65,9 @@ def ingest(
 
 def read_unstored(config: Config, files: list[tuple[str, str]], traces: Container[str]) -> Batch:
     """These sessions with their redacted content, read from the files into memory alone."""
-    _, parts = ingest(ContentPolicy(config, with_content=True), files)
+    policy = ContentPolicy(config, with_content=True)
+    policy.gate = Gate(config.redact, config.keys).with_end
+    _, parts = ingest(policy, files)
     wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
     events, bundled = (
         [

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -37,13 +37,12 @@ class Repos:
         folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
         found = [seen for folder in sorted(folders) for seen in _checkouts_at(folder)]
         if _with_checkouts(self._checkouts, found) != self._checkouts:
-            with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
-                self._save(_with_checkouts(self._load(), found))
+            self._change(lambda known: _with_checkouts(known, found))
 
     def keep_only(self, working_directories: Collection[str]) -> None:
         folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
-        if not self._checkouts.keys() <= folders:
-            self._save({k: held for k, held in self._checkouts.items() if k in folders})
+        if gone := self._checkouts.keys() - folders:
+            self._change(lambda known: {k: held for k, held in known.items() if k not in gone})
 
     def _upwards(self, cwd: str) -> list[str]:
         """`cwd` and the folders above it, stopping short of the home folder.
@@ -66,10 +65,12 @@ class Repos:
                 f"{self._file} is damaged. If you delete it, deleted checkouts lose their names"
             ) from None
 
-    def _save(self, checkouts: Checkouts) -> None:
-        self._checkouts = checkouts
-        saved = {"format": FORMAT, "checkouts": checkouts}
-        disk.write(self._file, json.dumps(saved, indent=1).encode())
+    def _change(self, changed: Callable[[Checkouts], Checkouts]) -> None:
+        """Reloads, changes and saves under a lock, so that what another run has learnt is kept."""
+        with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
+            self._checkouts = changed(self._load())
+            saved = {"format": FORMAT, "checkouts": self._checkouts}
+            disk.write(self._file, json.dumps(saved, indent=1).encode())
 
 
 def _with_checkouts(known: Checkouts, found: list[tuple[str, int, str]]) -> Checkouts:

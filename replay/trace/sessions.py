@@ -17,6 +17,17 @@ _file_by_place = pl.coalesce(
 )
 
 
+#: What copies are ranked by, first things first, and whether more of it is better.
+_PREFERENCE = {
+    "recorded": True,
+    "rules": True,
+    "events": True,
+    "stamp": False,
+    "place": False,
+    "latest": True,
+}
+
+
 def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
     """Numbers the copies in `rank`, best first: a recording, the newest rules, the longest.
 
@@ -25,16 +36,7 @@ def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
     return (
         headers.join(sizes, on="copy", how="left")
         .with_columns(pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place))
-        .sort(
-            "recorded",
-            "rules",
-            "events",
-            "stamp",
-            "place",
-            "latest",
-            descending=[True, True, True, False, False, True],
-            nulls_last=True,
-        )
+        .sort(list(_PREFERENCE), descending=list(_PREFERENCE.values()), nulls_last=True)
         .with_row_index("rank")
     )
 

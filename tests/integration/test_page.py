@@ -325,3 +325,12 @@ def test_no_data_and_a_broken_address(machine, team, page):
     expect(visit(page, file).get_by_text("No calls in this view")).to_be_visible()
     visit(page, team.home / "year.html", **{"from": "soon", "session": "none", "sort.day": "?"})
     assert figure(page, "Cost") == dollars(team.total("bundles")["cost"])
+
+
+def test_a_period_that_the_page_holds_in_part_is_not_compared(team, page):
+    team.run("report", "bundles", "--since", "2026-08-30", "--until", LAST_DAY, "-o", "cut.html")
+    file = team.home / "cut.html"
+    assert "on the period before" in visit(page, file).locator("main").inner_text()
+    told = visit(page, file, **{"from": "2026-09-01"}).locator("main").inner_text()
+    assert "on the period before" not in told
+    assert "this page has nothing before 2026-08-07" in told

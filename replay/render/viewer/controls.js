@@ -45,6 +45,6 @@ function chips(view) {
   const inForce = [...view.filters].map(([key, value]) => [`${words(key)}: ${nameOf(key, value)}`, { [`only.${key}`]: null }]);
   if (!view.isWhole) inForce.unshift([range(view.days), { from: null, to: null }]);
   const links = inForce.map(([text, undo]) => make("a", { href: view.with(undo), class: "name", "aria-label": `Remove ${text}` }, `${text} ×`));
-  const hint = make("span", { class: "note" }, links.length ? "Showing only" : "Click a bar or a row to narrow everything.");
+  const hint = make("span", { class: links.length ? "note" : "note hint" }, links.length ? "Showing only" : "Click a bar or a row to narrow everything.");
   return make("p", { class: "chips" }, hint, links);
 }

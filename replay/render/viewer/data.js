@@ -6,6 +6,7 @@
  * @typedef {object} Data
  * @property {string[]} days Every day, from the first of the period before.
  * @property {[string, string][][]} periods The whole range, and each month, each with the one before it.
+ * @property {string} heldFrom Calls before this day were left out of the page. Empty if none were.
  * @property {string[]} keys What can be filtered by.
  * @property {number} unitsADollar
  * @property {{id: string[], session: string[], top: number[], keys: Record<string, (string | null)[]>}} sessions

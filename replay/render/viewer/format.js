@@ -35,10 +35,13 @@ function percent(part, whole) {
   return whole ? `${((100 * part) / whole).toFixed(1)}%` : "";
 }
 
-/** @param {number} now @param {number} before */
+/** How the cost has changed. Empty if either side is all unpriced.
+ * @param {Sums} now @param {Sums} before */
 function change(now, before) {
-  if (!before) return now ? "new" : "";
-  return `${now < before ? "−" : "+"}${WHOLE.format(Math.round(Math.abs(now / before - 1) * 100))}%`;
+  if ([now, before].some((sums) => sums.unpriced_tokens && !sums.cost)) return "";
+  if (!before.cost) return now.cost ? "new" : "";
+  const points = Math.round(Math.abs(now.cost / before.cost - 1) * 100);
+  return `${now.cost < before.cost && points ? "−" : "+"}${WHOLE.format(points)}%`;
 }
 
 /** @param {number} count @param {string} noun */

@@ -45,10 +45,11 @@ function jumpTo(title) {
 
 /** @param {View} view @param {Sums} sums */
 function headline(view, sums) {
-  const before = sumsOf(rowsIn(periodBefore(view.days), view.filters));
+  const earlier = periodBefore(view.days);
+  const before = sumsOf(earlier[0] < data.heldFrom ? [] : rowsIn(earlier, view.filters));
   const isFine = needsFine(sums);
   return figures([
-    ["Cost", costOf(sums, "", isFine), before.cost ? `${change(sums.cost, before.cost)} on the period before` : ""],
+    ["Cost", costOf(sums, "", isFine), before.cost && change(sums, before) ? `${change(sums, before)} on the period before` : ""],
     ["Tokens", short(sums.tokens), sums.input_tokens ? `${percent(sums.cache_read_tokens, sums.input_tokens)} of input cached` : ""],
     ["Sessions", WHOLE.format(sums.sessions), "subagents included"],
     ["Prompts", WHOLE.format(sums.prompts), sums.prompts && sums.cost ? `${money(sums.cost / sums.prompts, isFine)} each` : ""],
@@ -115,7 +116,7 @@ function sessionsCard(view, all) {
     return card(`Sessions with ${lens.title}`, back, table(view, "lens", [...named, lens.column], groupsOf(lens.rows, "session"), total, lens.column.title));
   }
   const errors = { title: "Errors", value: (/** @type {Group} */ { sums }) => errorsIn(sums), show: (/** @type {Group} */ { sums }) => WHOLE.format(errorsIn(sums)), isSpare: true };
-  const columns = [...named, countColumn("Calls", "model_calls"), errors, costColumn("Waste", all.sums, "waste_", true), costColumn("Cost", all.sums)];
+  const columns = [...named, countColumn("Calls", "calls"), errors, costColumn("Waste", all.sums, "waste_", true), costColumn("Cost", all.sums)];
   return card("By session", table(view, "session", columns, groupsOf(all.rows, "session"), all, "Cost"));
 }
 
@@ -129,7 +130,7 @@ function wasteCard(view, { rows, sums }) {
   const columns = [
     { title: "Finding", value: ({ name }) => titles[name], link: ({ name }) => (sums[`${name}_calls`] ? view.with({ behind: `waste:${name}` }) : undefined), isName: true },
     { title: "Calls", value: ({ name }) => sums[`${name}_calls`], show: ({ name }) => WHOLE.format(sums[`${name}_calls`]), isSpare: true },
-    { title: "Of spend", value: cost, show: (group) => percent(cost(group), sums.cost) },
+    { title: "Of spend", value: cost, show: (group) => (cost(group) ? percent(cost(group), sums.cost) : "") },
     { title: "Cost", value: cost, show: (group) => (!cost(group) && sums[`${group.name}_calls`] && sums.waste_unpriced_tokens ? "unpriced" : costOf(sums, `${group.name}_`, needsFine(sums))) },
   ];
   const note = make("p", { class: "note" }, "A call may stand under several findings. The total counts it once.");
@@ -163,8 +164,8 @@ function comparison(view) {
   const [now, then] = [days, before].map((period) => rowsIn(period, view.filters));
   /** @param {[string, string]} period */
   const linked = (period) => (period[0] < FIRST_DAY ? range(period) : make("a", { href: view.with({ from: period[0], to: period[1] }) }, range(period)));
-  const isCut = before[0] < data.days[0];
-  const told = make("p", { class: "note" }, linked(days), ", against ", linked(before), isCut ? `. This page has nothing before ${data.days[0]}.` : ".");
+  const told = make("p", { class: "note" }, linked(days), ", against ", linked(before), ".");
+  if (before[0] < data.heldFrom) return [make("section", {}, told, `They cannot be compared: this page has nothing before ${data.heldFrom}.`)];
   if (!then.length) return [make("section", {}, told, "There are no calls in the period before.")];
   const keys = [...CHOICES].filter(([key, names]) => key === "model" || (names.length > 1 && !["project", "branch"].includes(key)));
   return [told, make("div", { class: "grid" }, keys.map(([key]) => changeCard(view, key, days, now, then)))];
@@ -182,7 +183,7 @@ function changeCard(view, key, days, now, then) {
     { ...keyColumn(view, key), link: ({ name, rows }) => (rows.length ? view.with({ from: days[0], to: days[1], [`only.${key}`]: name }) : undefined) },
     { title: "Before", value: (group) => was(group).cost, show: (group) => costOf(was(group), "", needsFine(total.sums)), isSpare: true },
     costColumn("Cost", total.sums),
-    { title: "Change", value: (group) => group.sums.cost - was(group).cost, show: (group) => change(group.sums.cost, was(group).cost) },
+    { title: "Change", value: (group) => group.sums.cost - was(group).cost, show: (group) => change(group.sums, was(group)) },
   ];
   const rows = names.map((name) => ({ name, rows: groups.get(name) ?? [], sums: sumsOf(groups.get(name) ?? []) }));
   return card(`Change by ${words(key)}`, table(view, `change.${key}`, columns, rows, total, "Cost"));
