@@ -191,7 +191,7 @@ def upload(
     """Sends what the destination lacks. Check the result's `exit_code` and `problems`.
 
     Args:
-        to: The backend: `futureagi`, `phoenix`, `mlflow`, `langfuse` or `otlp`.
+        to: The name of the backend, as `--to` takes it.
         destination: Names the ledger, in place of the backend's address and project.
         traces: `session` or `prompt`: what one trace holds. The default is the backend's.
         settle: Minutes of quiet after which a session's last prompt is final.
