@@ -8,7 +8,7 @@ NPM := npm install --silent --no-audit --no-fund --no-package-lock
 # A command to run the integration tests under, such as one that takes the network away.
 ISOLATE ?=
 
-.PHONY: demo test lint integration bench wheelhouse clean
+.PHONY: demo test lint lowest integration bench wheelhouse clean
 
 demo: $(VENV)/.base
 	$(BIN)/replay demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Tests that use each dependency, with the lowest versions that pyproject.toml allows.
+lowest: $(TOOLS)/lowest/.done
+	$(TOOLS)/lowest/bin/pytest -n 4 $(patsubst %,tests/test_%.py,encoding look_back otlp redaction released)
 
 # Needs npm, and chromium on PATH. As root, also cron and faketime.
 integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done \
@@ -50,6 +54,12 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.dev $(VENV)/.integration $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(PIP) install --editable '.[$*]'
+	touch $@
+
+$(TOOLS)/lowest/.done: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	sed -En 's/^    "([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/pins.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable . hypothesis pytest pytest-xdist
 	touch $@
 
 $(TOOLS)/pi/.done:
