@@ -39,8 +39,13 @@ def check(report, truth):
         assert total[count] == truth[count], (count, total[count], truth[count])
 
 
+def rounded(number):
+    """To two digits, as runs differ by a tenth."""
+    return f"{float(f'{number:.2g}'):g}"
+
+
 def cell(result):
-    return f"{result.seconds:.3g} s, {result.megabytes:.0f} MB"
+    return f"{rounded(result.seconds)} s, {result.megabytes:.0f} MB"
 
 
 def peers(args):
@@ -106,7 +111,7 @@ def peers(args):
     print_table(
         ["Job", "replay", "Beside", "Its time", "Its time / ours"],
         [
-            [job, cell(found[ours]), peer, cell(found[theirs]), f"{ratio:.3g}"]
+            [job, cell(found[ours]), peer, cell(found[theirs]), rounded(ratio)]
             for job, ours, peer, theirs in rows
             for ratio in [found[theirs].seconds / found[ours].seconds]
         ],
@@ -121,7 +126,7 @@ def every_job(sessions, truth, runs):
             "First `report`": Job([REPLAY, "report", sessions, *JSON], before=fresh),
             "Repeat `report`": Job([REPLAY, "report", sessions]),
             "`api.rollup`, repeat": Job([sys.executable, "-c", by_model, sessions]),
-            "First `report --waste`": Job([REPLAY, "report", sessions, "--waste"]),
+            "First `report --waste`": Job([REPLAY, "report", sessions, "--waste"], before=fresh),
             "Then `report --errors`": Job([REPLAY, "report", sessions, "--errors"]),
             "`list --grep`": Job([REPLAY, "list", sessions, "--grep", RARE_WORD]),
             "`report --format html`": Job([REPLAY, "report", sessions, "--format", "html"]),
@@ -195,7 +200,7 @@ def recorder(args):
         while any((HOME / "recordings").glob("*.journal")):
             time.sleep(0.005)
         sealing.append(time.perf_counter() - began)
-    costs = [f"{statistics.median(run[key] for run in runs):.3g} ms" for key in runs[0]]
+    costs = [f"{statistics.median(run[key] for run in runs):.2g} ms" for key in runs[0]]
     print_table(
         ["An event, median", "99th percentile", "At exit", "Sealing 2,000 events, detached"],
         [[*costs, f"{statistics.median(sealing):.2f} s"]],

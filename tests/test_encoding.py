@@ -90,7 +90,7 @@ def test_both_encodings_equal_the_official_one(rows, service):
         (otlp_json, from_json),
     ):
         envelope = encoding.envelope({"service.name": service}, "replay")
-        spans = encoding.encode_spans(fields, attributes).to_list()
+        spans = encoding.encode_spans(fields, attributes)
         assert decode(encoding.encode_request([(envelope, spans)])) == official
 
 

@@ -37,12 +37,13 @@ class Encoder:
         groups = [
             (envelope, spans)
             for agent, envelope in self._envelopes.items()
-            if (spans := wire.filter(agents == agent).to_list())
+            if (spans := wire.filter(agents == agent)).len()
         ]
         return bytes(self._encoding.encode_request(groups))
 
     def empty_body(self) -> bytes:
-        return bytes(self._encoding.encode_request([(next(iter(self._envelopes.values())), [])]))
+        envelope, no_spans = next(iter(self._envelopes.values())), pl.Series(dtype=pl.Binary)
+        return bytes(self._encoding.encode_request([(envelope, no_spans)]))
 
 
 def size_of(request: pl.DataFrame) -> int:

@@ -37,7 +37,7 @@ def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
     return json.dumps({"attributes": attributes}).encode(), json.dumps({"name": scope}).encode()
 
 
-def encode_request(groups: list[tuple[tuple[bytes, bytes], list[bytes]]]) -> bytes:
+def encode_request(groups: list[tuple[tuple[bytes, bytes], pl.Series]]) -> bytes:
     group = b'{"resource":%b,"scopeSpans":[{"scope":%b,"spans":[%b]}]}'
     encoded = (group % (resource, scope, b",".join(spans)) for (resource, scope), spans in groups)
     return b'{"resourceSpans":[%b]}' % b",".join(encoded)

@@ -55,12 +55,13 @@ def envelope(resource: Mapping[str, str], scope: str) -> tuple[bytes, bytes]:
     return _frame(1, attributes), _frame(1, _frame(1, scope.encode()))
 
 
-def encode_request(groups: list[tuple[tuple[bytes, bytes], list[bytes]]]) -> bytes:
+def encode_request(groups: list[tuple[tuple[bytes, bytes], pl.Series]]) -> bytes:
+    """A request's body, from each group's `envelope` and encoded spans."""
     pieces = []
     for (resource, scope), spans in groups:
-        size = sum(map(len, spans))
-        before = resource + _head(2, len(scope) + size) + scope
-        pieces += [_head(1, len(before) + size), before, *spans]
+        joined = _concatenated(_arrow(spans))
+        before = resource + _head(2, len(scope) + len(joined)) + scope
+        pieces += [_head(1, len(before) + len(joined)), before, joined]
     return b"".join(pieces)
 
 
@@ -80,6 +81,13 @@ def _frame(number: int, payload: bytes) -> bytes:
 
 def _arrow(column: pl.Series) -> Column:
     return column.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _concatenated(values: Column) -> Any:
+    """All the values as one buffer. Arrow keeps them so, which spares a Python object for each."""
+    _, offsets, data = values.buffers()
+    edges = memoryview(offsets).cast("q")
+    return data[edges[values.offset] : edges[values.offset + len(values)]]
 
 
 def _by_value(column: pl.Series, encode: Callable[[Column], Column]) -> Column | bytes:

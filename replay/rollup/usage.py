@@ -177,7 +177,8 @@ def in_order(
         value = sum(row.get(part) or 0 for part in SORTS[name]) if name in SORTS else row.get(name)
         return value is None, value if isinstance(value, str) else -(value or 0)
 
-    names = [*first, lead, "cost", "tokens", "tool_calls"]
+    wanted = dict.fromkeys([*first, lead, "cost", "tokens", "tool_calls"])
+    names = [name for name in wanted if rows and SORTS.get(name, [name])[0] in rows[0]]
     return sorted(rows, key=lambda row: [rank(row, name) for name in names])
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from replay.deliver.backends import phoenix
 from tests.integration.servers import Mlflow, Phoenix
 from tests.integration.tools import eventually
 from tests.support.machine import CASES, HURRIED, SAMPLES
@@ -81,14 +82,15 @@ def test_a_subagent_alone_is_found_though_only_its_parent_tells_of_it(project):
     project.holds(1, tokens)
 
 
-def test_a_fork_that_went_alone_doubles_nothing(project, tmp_path):
+def test_a_fork_that_went_alone_doubles_nothing(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(phoenix, "PAGE_ROWS", 1)
     first = Session(121).prompt()
     second = first.fork(122).prompt(3)
     sessions = first, second, second.fork(123).prompt(6)
     files = [session.write(tmp_path / "all") for session in sessions]
     project.laptop().upload(files[-1], *project.to)
     project.holds(3, 218)
-    project.laptop().upload(*files, *project.to)
+    assert project.laptop().send(*files, to=project.server.to, retry_for=5).exit_code == 0
     project.holds(4, 218)
 
 

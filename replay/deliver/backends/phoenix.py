@@ -22,8 +22,8 @@ from replay.deliver.backends.base import (
 )
 from replay.deliver.replies import Busy, Denied, Reply
 
+#: The most that it gives at once.
 PAGE_ROWS = 1000
-MAX_PROMPTS = 100_000
 _WHERE = "{traceId project{name}}"
 Item = TypeVar("Item")
 
@@ -67,8 +67,14 @@ class _Edge(Struct):
     node: _Trace
 
 
-class _Traces(Struct):
+class _PageInfo(Struct, rename="camel"):
+    has_next_page: bool
+    end_cursor: str | None
+
+
+class _Traces(Struct, rename="camel"):
     edges: list[_Edge]
+    page_info: _PageInfo
 
 
 class _Session(Struct):
@@ -163,10 +169,17 @@ class Phoenix(Backend):
         return [*spans, *self._spans(ask, project_id, sorted(others - listed)), *elsewhere]
 
     def find_traces(self, ask: Ask, project_id: str, stray: Wanted) -> set[str]:
-        traces = f"traces(first:{MAX_PROMPTS}){{edges{{node{_WHERE}}}}}"
-        asked = f"getProjectSessionById(sessionId:{json.dumps(stray.session_id)}){{{traces}}}"
-        [session] = self._graphql(ask, [asked], _Answer[_Session])
-        found = (edge.node for edge in session.traces.edges) if session else ()
+        def page(more: Query) -> tuple[list[_Edge], str | None]:
+            which = f"first:{PAGE_ROWS},after:{json.dumps(more.get('after'))}"
+            traces = f"traces({which}){{edges{{node{_WHERE}}} pageInfo{{hasNextPage endCursor}}}}"
+            asked = f"getProjectSessionById(sessionId:{json.dumps(stray.session_id)}){{{traces}}}"
+            [session] = self._graphql(ask, [asked], _Answer[_Session])
+            if not session:
+                return [], None
+            info = session.traces.page_info
+            return session.traces.edges, info.end_cursor if info.has_next_page else None
+
+        found = (edge.node for edges in self.pages(page, "after") for edge in edges)
         return {trace.trace_id for trace in found if trace.project.name == self.project}
 
     def _spans(self, ask: Ask, project_id: str, traces: list[str]) -> list[StoredSpan]:
