@@ -98,7 +98,7 @@ def peers(args):
         ("First `report`", "first", "ccusage", "ccusage"),
         ("Repeat `report`, by day", "day", "ccusage", "ccusage"),
         ("Repeat `report`, by model", "model", "ccusage", "ccusage"),
-        ("Repeat `report --errors`", "errors", "ccusage", "ccusage"),
+        ("First `report --errors`, after a report", "errors", "ccusage", "ccusage"),
         ("Repeat `report --waste`", "waste", "ccusage", "ccusage"),
         ("Repeat `list`, 20 titles", "list", "ccusage", "ccusage"),
         ("`list --grep`, a rare word", "search", "`grep -rli`", "grep"),

@@ -15,7 +15,7 @@ def prepare(sessions, file):
         for some in api.spans(sessions).iter_slices(2048):
             rows = [
                 (own, {key: value for key, value in attributes.items() if value is not None})
-                for _, fields, values in told(some)
+                for _, fields, values in told(some, {})
                 for own, attributes in zip(fields.to_dicts(), values.to_dicts(), strict=True)
             ]
             pickle.dump(rows, out)
