@@ -160,7 +160,14 @@ def _sender(user: str | None, deliveries: list[_Delivery]) -> Sender:
     covered = (last - first).days + 1 - sum((end - begin).days + 1 for begin, end in gaps)
     latest = max(deliveries, key=lambda delivery: (delivery.exported, delivery.version or ""))
     return Sender(
-        user, latest.exported, first, last, covered, tuple(gaps), latest.version, len(deliveries)
+        user,
+        last_export=latest.exported,
+        first_day=first,
+        last_day=last,
+        days_covered=covered,
+        gaps=tuple(gaps),
+        version=latest.version,
+        bundles=len(deliveries),
     )
 
 

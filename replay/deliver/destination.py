@@ -36,6 +36,8 @@ class Place(NamedTuple):
 
 
 class Destination(ExitStack):
+    """A backend with its ledger, and the connections to it, which close when it does."""
+
     def __init__(
         self,
         config: Config,

@@ -80,7 +80,9 @@ class NightlyJob(NamedTuple):
         }
         pinned |= {"REPLAY_HOME": str(config.home), "HOME": str(config.user_home)}
         held = [path for path in sources if path != str(config.recordings) and _holds_any(path)]
-        return cls(file, pinned, task, sys.executable, hour, held, time.time())
+        return cls(
+            file, pinned, task, python=sys.executable, hour=hour, folders=held, saved_at=time.time()
+        )
 
     @classmethod
     def load(cls, file: Path) -> "NightlyJob":

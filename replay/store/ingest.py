@@ -100,7 +100,9 @@ def _result(
     source: SourceFile, policy: ContentPolicy, found: bool, headers: list[dict[str, Any]]
 ) -> FileResult:
     if headers and all(map(policy.forgotten.covers, headers)):
-        return FileResult(unnamed(source.name), source.stamp, "forgotten", None, [], None)
+        return FileResult(
+            unnamed(source.name), source.stamp, "forgotten", gate=None, torn=[], problem=None
+        )
     form, torn = (source.form, source.torn) if found else (None, [])
     is_judged = policy.excluded is None or all(h["trace_id"] in policy.excluded for h in headers)
     gate = policy.signature if found and policy.allows(form) and is_judged else None

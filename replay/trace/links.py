@@ -55,7 +55,9 @@ def identified(rebuilt: Rebuilt) -> Rebuilt:
         span_id=tool_id("suffix"), parent_span_id=pl.coalesce(tool_id("parent_suffix"), turn)
     )
     roots = _linked(rebuilt.roots.with_columns(span_id=root), tools)
-    return Rebuilt(sessions, roots, prompts, turns, calls, tools)
+    return Rebuilt(
+        sessions=sessions, roots=roots, prompts=prompts, turns=turns, calls=calls, tools=tools
+    )
 
 
 def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:

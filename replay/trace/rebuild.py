@@ -93,7 +93,9 @@ def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | Non
         sessions, calls = with_subagents(sessions, calls, tools, files_of(copies, sessions), quoted)
     sessions = with_ancestors_folders(sessions)
     roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
-    return Rebuilt(sessions, roots, prompts, turns, calls, tools)
+    return Rebuilt(
+        sessions=sessions, roots=roots, prompts=prompts, turns=turns, calls=calls, tools=tools
+    )
 
 
 def _with_sound_times(events: pl.DataFrame) -> pl.DataFrame:
