@@ -22,7 +22,7 @@ from replay.deliver.ledger import State
 from replay.deliver.live import live_stays
 from replay.deliver.options import UploadOptions
 from replay.deliver.result import UploadResult
-from replay.errors import ReplayError, cause
+from replay.errors import ReplayError, UsageError, cause
 from replay.forget import held_content
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
@@ -80,7 +80,7 @@ def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
     problems += _double_export_problems(shell, backend)
     result = _pending(config, asked, watcher, problems)
     log = runs.load(config.home)
-    by_hand = {run.destination: run for run in log if not run.job}
+    by_hand = _latest_by_hand(log)
     described = [_job_status(*found, shell, watcher, problems) for found in jobs]
     if (last := by_hand.get(str(backend))) and str(backend) not in (
         j["destination"] for j in described
@@ -175,6 +175,16 @@ def _job_status(
     }
 
 
+def _latest_by_hand(log: list[Run]) -> dict[str, Run]:
+    """The last upload by hand to each destination.
+
+    One that lacked settings reached no destination, so any later upload takes its place.
+    """
+    by_hand = [run for run in log if not run.job]
+    earlier = [run for run in by_hand[:-1] if run.exit_code != UsageError.exit_code]
+    return {run.destination: run for run in (*earlier, *by_hand[-1:])}
+
+
 def _manual_problems(last: Run, result: UploadResult | None) -> Iterator[Problem]:
     days = (datetime.now().astimezone() - last.began).days
     if last.has_failed:
@@ -208,7 +218,9 @@ def _recorder_problems(config: Config, slots: list[Slot]) -> Iterator[Problem]:
                 f"Set REPLAY_HOME to that. Or: {again}",
             )
     if slots:
-        if not (config.recordings.is_dir() and os.access(config.recordings, os.W_OK)):
+        if not config.recordings.is_dir():
+            yield f"The folder {config.recordings} is missing", again
+        elif not os.access(config.recordings, os.W_OK):
             yield f"The recorder cannot write to {config.recordings}", f"Make it writable. {again}"
         elif shutil.disk_usage(config.recordings).free < LOW_DISK_BYTES:
             yield f"The disk of {config.recordings} is full", "Free some space"

@@ -94,3 +94,20 @@ def test_every_flag_has_help_and_is_in_the_manual(command):
     assert f"`replay {command}" in manual
     for action in parser_for(command)._actions[1:]:
         assert action.help and all(flag in manual for flag in action.option_strings)
+
+
+def test_an_upload_that_lacked_settings_is_superseded_by_the_next(machine):
+    unset = dict.fromkeys(("FI_API_KEY", "FI_SECRET_KEY", "FI_PROJECT_NAME"))
+    machine.run("upload", code=2, **unset)
+    assert "not set" in machine.run("status", **unset).stdout
+    machine.upload()
+    assert [run["exit_code"] for run in machine.json("status")["uploads_by_hand"]] == [0]
+    assert "upload failed" not in machine.run("status", **unset).stdout
+
+
+def test_a_missing_recordings_folder_is_called_missing(machine):
+    machine.run("install", "--agent", "pi")
+    (machine.data / "recordings").rmdir()
+    assert "recordings is missing" in machine.run("status").stdout
+    machine.run("install", "--agent", "pi")
+    assert machine.json("status")["problems"] == []

@@ -4,7 +4,7 @@ from typing import Any
 
 from replay.cli import arguments, console
 from replay.config import Config
-from replay.render.text import name, pairs, plural
+from replay.render.text import in_units, name, pairs, plural
 
 Lines = Iterator[tuple[str, str]]
 
@@ -102,4 +102,4 @@ def _content(held: dict[str, int] | None) -> str:
     if not held or not held["sessions"]:
         return "none held" if held else "not known"
     where = f"{plural(held['sessions'], 'session')} and {plural(held['recordings'], 'recording')}"
-    return f"{where}, in {held['bytes'] / 1e6:,.1f} MB of files (replay forget --content)"
+    return f"{where}, in {in_units(held['bytes'], 1e6, ' MB')} of files (replay forget --content)"

@@ -342,7 +342,7 @@ def _waste_summary(total: Row, width: int | None) -> str:
     columns = [Column("Finding", "finding"), Column("Calls", "calls", whole)]
     columns += [_cost("Cost", rows, "its_"), Column("Of spend", "share", _share)]
     columns += [_cost("Before", rows, f"{PREVIOUS}its_")] * (f"{PREVIOUS}cost" in total)
-    spent = f"Of {cost_cell(total)} spent on {plural(total['model_calls'], 'model call')}."
+    spent = f"Of {cost_cell(total)} spent in all."
     return f"{text.table(columns, rows[:-1], rows[-1], width)}\n{spent}"
 
 

@@ -84,7 +84,7 @@ class FutureAgi(Backend):
                 " Open a trace, a session or a user for its totals."
             )
         if oldest_age_days > 30:
-            yield "Its lists hide what is over 30 days old, until you widen their date range."
+            yield "Future AGI's lists hide what is over 30 days old, until you widen their dates."
 
     def page(self, project_id: str) -> str | None:
         """The URL of the project's web page, for the hosted service only.

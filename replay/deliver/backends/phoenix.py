@@ -121,7 +121,7 @@ class Phoenix(Backend):
                 " know. `replay report` has the cost that the agent recorded."
             )
         if oldest_age_days > 7:
-            yield "Its pages show the last 7 days, until you widen their date range."
+            yield "Phoenix's pages show the last 7 days, until you widen their date range."
 
     def page(self, project_id: str) -> str:
         return f"{self.read_url}/projects/{quote(project_id, '=')}/sessions"
