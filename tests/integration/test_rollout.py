@@ -22,6 +22,8 @@ from tests.test_teams import checkout, exported_on, work
 PRIVATE_CRON = """
     for folder in /var/spool/cron/crontabs /etc/cron.d /run; do mount -t tmpfs none $folder; done
     mount --bind /dev/null /etc/crontab
+    # cron reloads when this time changes, and would miss a table saved in the same second.
+    touch -d yesterday /var/spool/cron/crontabs
     touch "$0"
     NO_FAKE_STAT=1 exec faketime -f '+0 x900' cron -f
 """
