@@ -102,6 +102,12 @@ def add_delivery(parser: ArgumentParser) -> None:
     add("--same-account", action="store_true", help=text)
 
 
+def delivery(arguments: Namespace) -> dict[str, Any]:
+    """The keywords that `api.upload` and `api.verify` share."""
+    names = "to", "destination", "traces", "settle", "retry_for", "include_live", "same_account"
+    return {name: getattr(arguments, name) for name in names}
+
+
 def add_order(parser: ArgumentParser, default: str) -> None:
     text = "cost, tokens, calls, errors, waste, or any key or field; the highest first"
     parser.add_argument("--sort", metavar="FIELD", help=text)

@@ -48,18 +48,12 @@ def _upload(args: Namespace, config: Config, dry_run: bool = False) -> unattende
         )
     result = api.upload(
         *args.paths,
-        to=args.to,
-        destination=args.destination,
-        traces=args.traces,
         dry_run=dry_run,
         list_fields=args.fields,
-        settle=args.settle,
-        retry_for=args.retry_for,
         resend=args.resend,
-        include_live=args.include_live,
-        same_account=args.same_account,
         read_back=args.read_back,
         set_aside=args.set_aside,
+        **arguments.delivery(args),
         **arguments.options(args, config),
     )
     silent = args.quiet and not result.is_worth_telling

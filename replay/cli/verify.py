@@ -17,13 +17,7 @@ def run(args: Namespace) -> int:
     found = api.verify(
         *args.paths,
         repair=args.repair,
-        to=args.to,
-        destination=args.destination,
-        traces=args.traces,
-        settle=args.settle,
-        retry_for=args.retry_for,
-        include_live=args.include_live,
-        same_account=args.same_account,
+        **arguments.delivery(args),
         **arguments.options(args),
     )
     console.tell_intake(found.intake)

@@ -40,7 +40,7 @@ class _Rules(NamedTuple):
 
 
 def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterator[Outgoing]:
-    config, gate = job.config, Gate(job.config.redact, job.config.keys)
+    config, gate = job.config, Gate.of(job.config)
     rules = _Rules(
         start=job.selection.start,
         end=job.selection.end,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import re2
 
+from replay.config import Config
 from replay.errors import UsageError
 from replay.privacy import secrets
 from replay.privacy.patterns import compiled
@@ -37,6 +38,11 @@ class Gate:
                     f"redact: {pattern!r} is not a regular expression in RE2 syntax"
                 ) from None
 
+    @classmethod
+    def of(cls, config: Config) -> "Gate":
+        """The gate with this user's patterns and keys."""
+        return cls(config.redact, config.keys)
+
     def __call__(self, text: str) -> str:
         """Redacts content, and truncates it to `MAX_CHARACTERS`.
 
@@ -45,7 +51,7 @@ class Gate:
         if self.patterns or self._keys:
             text = self._without_the_users(text)
         seen = text[: MAX_CHARACTERS + 2 * LOOK_AHEAD]
-        redacted = _without(data := seen.encode(errors="replace"), secrets.in_text(data))
+        redacted = _without_secrets(seen)
         return (redacted if len(seen) == len(text) else redacted[:-LOOK_AHEAD])[:MAX_CHARACTERS]
 
     def with_end(self, text: str) -> str:
@@ -57,7 +63,7 @@ class Gate:
             return self(text)
         whole = self._without_the_users(text)
         seen = whole[-MAX_CHARACTERS - 4 * LOOK_AHEAD :]
-        redacted = _without(data := seen.encode(errors="replace"), secrets.in_text(data))
+        redacted = _without_secrets(seen)
         if len(seen) < len(whole):
             redacted = redacted[LOOK_AHEAD:]  # it may begin inside a secret
         elif len(redacted) <= MAX_CHARACTERS + END_CHARACTERS:
@@ -83,6 +89,11 @@ class Gate:
         for pattern in self.patterns:
             data = compiled(pattern).sub(lambda hit: REDACTED if hit.group() else b"", data)
         return data.decode(errors="ignore")
+
+
+def _without_secrets(text: str) -> str:
+    data = text.encode(errors="replace")
+    return _without(data, secrets.in_text(data))
 
 
 def _without(data: bytes, found: list[secrets.Span]) -> str:

@@ -102,7 +102,7 @@ def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -
     if header and forgotten.is_parent_of(header):
         dropped.add("parentSession")
     with disk.replacing(sealed) as file:
-        write_sealed(file, events, partial(_redacted, Gate(config.redact, config.keys), dropped))
+        write_sealed(file, events, partial(_redacted, Gate.of(config), dropped))
     disk.sync_folder(sealed.parent)
 
 

@@ -21,7 +21,7 @@ def matching(job: Job, rows: list[Row], needle: str, without_text: set[str]) -> 
     if not 0 < len(needle) <= MAX_NEEDLE:
         raise UsageError(f"--grep takes 1 to {MAX_NEEDLE} characters")
     traces = {trace for row in rows for trace in row["traces"]}
-    found = _read(job, traces, partial(said.matches, _gate(job), needle), without_text)
+    found = _read(job, traces, partial(said.matches, Gate.of(job.config), needle), without_text)
     lines = ((row, next(filter(None, map(found.get, row["traces"])), None)) for row in rows)
     return [row | {"match": line} for row, line in lines if line]
 
@@ -33,17 +33,13 @@ def add_titles(job: Job, rows: list[Row], without_text: set[str]) -> None:
 
 
 def titles(job: Job, traces: set[str], without_text: set[str]) -> dict[str, str]:
-    found = _read(job, traces, partial(said.titles, _gate(job)), without_text)
+    found = _read(job, traces, partial(said.titles, Gate.of(job.config)), without_text)
     return {trace: " ".join(title.split())[:MAX_TITLE] for trace, title in found.items()}
 
 
 def sources_of(job: Job, traces: Collection[str]) -> list[Source]:
     """The files that are still there, and hold one of these sessions."""
     return [Source(*file) for file in job.store.sources() if any(t in traces for t in file[3])]
-
-
-def _gate(job: Job) -> Gate:
-    return Gate(job.config.redact, job.config.keys)
 
 
 def _read(job: Job, traces: set[str], reading: Reading, without_text: set[str]) -> dict[str, str]:

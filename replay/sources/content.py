@@ -49,4 +49,4 @@ class ContentPolicy:
 def _gate(config: Config) -> "Gate":
     from replay.privacy.gate import Gate
 
-    return Gate(config.redact, config.keys)
+    return Gate.of(config)

@@ -66,7 +66,7 @@ def ingest(
 def read_unstored(config: Config, files: list[tuple[str, str]], traces: Container[str]) -> Batch:
     """These sessions with their redacted content, read from the files into memory alone."""
     policy = ContentPolicy(config, with_content=True)
-    policy.gate = Gate(config.redact, config.keys).with_end
+    policy.gate = Gate.of(config).with_end
     _, parts = ingest(policy, files)
     wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
     events, bundled = (
