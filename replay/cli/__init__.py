@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -51,7 +52,9 @@ def main() -> int:
         parser.print_help(sys.stderr)
         return 2
     command = parser.parse_args(sys.argv[1:2]).command
-    return _run(command, parser_for(command).parse_intermixed_args(sys.argv[2:]))
+    code = _run(command, parser_for(command).parse_intermixed_args(sys.argv[2:]))
+    gc.freeze()  # spares the collections that Python makes as it exits
+    return code
 
 
 def _end_gently_on_signals() -> None:
@@ -90,7 +93,6 @@ def _tell_of_a_dead_job() -> None:
 
 
 def _run(command: str, arguments: argparse.Namespace) -> int:
-    import gc
     import signal
     import sqlite3
 
@@ -100,6 +102,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     console.set_up()
     gc.set_threshold(100_000)  # we make few cycles, and the default looks for them all the time
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool hoards 100 MB
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000")  # Polars reuses its pages
     _end_gently_on_signals()
     try:
         if sys.stderr.isatty() and command not in ("status", "schedule"):

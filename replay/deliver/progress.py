@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from replay import __version__
 from replay.deliver.destination import Destination
@@ -10,6 +11,9 @@ from replay.deliver.ledger import Complete, State
 from replay.deliver.live import Stay, live_stays
 from replay.deliver.result import UploadResult
 from replay.job import Job
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class Progress:
@@ -40,12 +44,9 @@ class Progress:
         self._counts |= counts
         self._may_change.update(out_of_range)
 
-    def moved(self, families: list[int], state: State) -> None:
-        """Counts due spans as now in `state`. `families` has each span's family.
-
-        Accepted spans count as stored.
-        """
-        for family, spans in Counter(families).items():
+    def moved(self, moved: "pl.DataFrame", state: State) -> None:
+        """Counts these due spans as now in `state`. Accepted spans count as stored."""
+        for family, spans in moved["family"].value_counts().iter_rows():
             if counts := self._counts.get(family):
                 counts.update({State.DUE: -spans, state: spans})
                 counts["sent_now"] += spans * (state == State.STORED)

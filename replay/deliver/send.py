@@ -30,11 +30,11 @@ MAX_REFUSALS_IN_A_ROW = 256
 class Sender:
     """Sends spans to one destination, with retries, and records each outcome in the ledger.
 
-    `on_outcome` is called with the family of each span of a request, and the state they are now in.
+    `on_outcome` is called with the spans of a request, and the state they are now in.
     """
 
     def __init__(
-        self, job: Job, destination: Destination, on_outcome: Callable[[list[int], State], None]
+        self, job: Job, destination: Destination, on_outcome: Callable[[pl.DataFrame, State], None]
     ) -> None:
         self._job, self._destination, self._on_outcome = job, destination, on_outcome
         self._backend, self._ledger = backend, ledger = destination.backend, destination.ledger
@@ -272,7 +272,7 @@ class Sender:
             self._doubts = self._refusals = 0
             self.accepted += request.height
             self.resent_in_doubt += request.height * self._is_last_attempt(request)
-            self._on_outcome(request["family"].to_list(), State.STORED)
+            self._on_outcome(request, State.STORED)
             if count := min(rejection.spans, request.height):
                 self.partly_rejected += count
                 self.problems.append(
@@ -291,7 +291,7 @@ class Sender:
             is_repeat = request["span_id"][0] in self._most_spans
             most = max(request.height // 4, 1) if is_repeat else request.height
             self._most_spans |= dict.fromkeys(request["span_id"], most)
-            self._on_outcome(request["family"].to_list(), State.DOUBT)
+            self._on_outcome(request, State.DOUBT)
 
     def _count_refusal(self, request: pl.DataFrame, load: int, refusal: Refused) -> None:
         with self._lock:
@@ -329,7 +329,7 @@ class Sender:
     def _reject(self, span: pl.DataFrame, reason: str) -> None:
         self._ledger.enter([(State.REJECTED, span)], reason)
         self.rejected += 1
-        self._on_outcome(span["family"].to_list(), State.REJECTED)
+        self._on_outcome(span, State.REJECTED)
         ids = f"span {span['span_id'][0]} of trace {first_trace(span)}"
         self.problems.append(f"{ids} was rejected: {reason}")
 

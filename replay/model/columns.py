@@ -20,11 +20,22 @@ def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.Dat
     )
 
 
+def compacted(rows: pl.DataFrame) -> pl.DataFrame:
+    """The same rows in one piece, where a column with no value takes no memory.
+
+    Nearly any step would join the pieces anyway, and write out every null as it does.
+    """
+    filled = pl.DataFrame([column.rechunk() for column in rows if column.count()])
+    return filled_out(filled, rows.schema).select(rows.columns) if filled.width else rows
+
+
 def looked_up(rows: pl.DataFrame, other: pl.DataFrame, on: str | Sequence[str]) -> pl.DataFrame:
     """Left-joins `other`, which must have each key at most once.
 
     The columns of `rows` stay in place, where a plain join would copy them all.
     """
+    if other.is_empty():
+        return filled_out(rows, other.drop(on).schema)
     return rows.hstack(rows.select(on).join(other, on, "left", maintain_order="left").drop(on))
 
 

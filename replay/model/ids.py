@@ -13,8 +13,8 @@ TIE_BASE = 2**20
 
 
 def _span_ids(texts: pl.Series) -> pl.Series:
-    digests = [text and sha256(text).digest()[:8] for text in texts.cast(pl.Binary)]
-    return pl.Series(digests, dtype=pl.Binary).bin.encode("hex")
+    digests = [text and sha256(text).digest() for text in texts.cast(pl.Binary)]
+    return pl.Series(digests, dtype=pl.Binary).bin.head(8).bin.encode("hex")
 
 
 def span_id(key: str | pl.Expr, *facts: str | pl.Expr) -> pl.Expr:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from replay.config import Config
@@ -44,15 +45,15 @@ class Repos:
         if gone := self._checkouts.keys() - folders:
             self._change(lambda known: {k: held for k, held in known.items() if k not in gone})
 
-    def _upwards(self, cwd: str) -> list[str]:
+    def _upwards(self, cwd: str) -> tuple[str, ...]:
         """`cwd` and the folders above it, stopping short of the home folder.
 
         A home folder may be a checkout of settings, which does not own all that is in it.
         """
-        folders = [str(folder) for folder in (Path(cwd), *Path(cwd).parents)]
+        folders = _with_parents(cwd)
         if self._home in folders:
             return folders[: max(folders.index(self._home), 1)]
-        return folders if os.path.isabs(cwd) and "\0" not in cwd else []
+        return folders if os.path.isabs(cwd) and "\0" not in cwd else ()
 
     def _load(self) -> Checkouts:
         try:
@@ -71,6 +72,11 @@ class Repos:
             self._checkouts = changed(self._load())
             saved = {"format": FORMAT, "checkouts": self._checkouts}
             disk.write(self._file, json.dumps(saved, indent=1).encode())
+
+
+@lru_cache(maxsize=1 << 12)
+def _with_parents(folder: str) -> tuple[str, ...]:
+    return tuple(map(str, (Path(folder), *Path(folder).parents)))
 
 
 def _with_checkouts(known: Checkouts, found: list[tuple[str, int, str]]) -> Checkouts:
