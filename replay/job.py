@@ -86,7 +86,11 @@ class Job:
             options.get("agent"),
             options.get("tz"),
         )
-        self.policy = ContentPolicy(config, purpose and options.get("with_content", False))
+        self.policy = (
+            ContentPolicy.for_sending(config, with_content=options.get("with_content", False))
+            if purpose
+            else ContentPolicy(config)
+        )
         self._paths = sorted({resolved(config.expanded(os.fspath(path))) for path in paths})
         #: For the spans that name none.
         self.user = options.get("user") or (None if self._paths else config.get("REPLAY_USER"))
@@ -183,7 +187,7 @@ class Job:
         policy = self.policy
         if not (policy.forms and self.config.exclude):
             return self._refresh(policy)
-        first = self._refresh(ContentPolicy(self.config, None))
+        first = self._refresh(ContentPolicy(self.config))
         families, traces = self.store.awaiting_content(policy)
         policy.excluded = dict.fromkeys(traces, True) | dict.fromkeys(self.cleared(families), False)
         second = self._refresh(policy)

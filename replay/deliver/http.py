@@ -156,11 +156,11 @@ class _Body:
     def __len__(self) -> int:
         return len(self._data)
 
-    def __iter__(self) -> Iterator[memoryview]:
+    def __iter__(self) -> Iterator[bytes]:
         size = max(16_384, len(self) // 16)
         for first in range(0, len(self), size):
             self.offered = min(first + size, len(self))
-            yield memoryview(self._data)[first : self.offered]
+            yield self._data[first : self.offered]
         self.waiting_since = time.monotonic()
 
 

@@ -118,7 +118,7 @@ def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
 
 
 def in_order(
-    spans: pl.DataFrame, at_a_time: int = 45_000, trace: str | pl.Expr = "trace_id"
+    spans: pl.DataFrame, at_a_time: int = 60_000, trace: str | pl.Expr = "trace_id"
 ) -> Iterator[pl.DataFrame]:
     """Yields the spans in slices, trace by trace, oldest first.
 

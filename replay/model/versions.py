@@ -9,4 +9,4 @@ EVENT_RULES = 3
 #: as complete.
 SPAN_RULES = 3
 #: What counts as a secret. A new version drops stored content.
-REDACTION_RULES = 2
+REDACTION_RULES = 3

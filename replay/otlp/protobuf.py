@@ -17,6 +17,8 @@ import pyarrow.compute as pc
 Column = Any
 Head = Callable[[int], bytes]
 _EMPTY = pa.scalar(b"", pa.large_binary())
+#: Longer values are content, which does not repeat itself.
+_SHORT_BYTES = 64
 _BYTES = pa.array([bytes([value]) for value in range(256)], pa.large_binary())
 _SEVEN, _LOW_BITS, _MORE = (pa.scalar(value, pa.uint64()) for value in (7, 0x7F, 0x80))
 
@@ -98,9 +100,10 @@ def _by_value(column: pl.Series, encode: Callable[[Column], Column]) -> Column |
     first = column.head(1)
     if column.eq_missing(first).all():
         return encode(_arrow(first))[0].as_py() or b""
-    if column.dtype in (pl.Float64, pl.List):
-        return encode(_arrow(column))
-    coded = _arrow(column).dictionary_encode()
+    values = _arrow(column)
+    if column.dtype in (pl.Float64, pl.List) or values.nbytes > _SHORT_BYTES * len(values):
+        return encode(values)
+    coded = values.dictionary_encode()
     return encode(coded.dictionary).take(coded.indices)
 
 

@@ -43,16 +43,14 @@ class Gate:
         """The gate with this user's patterns and keys."""
         return cls(config.redact, config.keys)
 
-    def __call__(self, text: str) -> str:
-        """Redacts content, and truncates it to `MAX_CHARACTERS`.
+    @property
+    def key_prefixes(self) -> list[bytes]:
+        """A text that has none of these has none of the user's keys."""
+        return [prefix for prefix, _, _ in self._keys]
 
-        Redacting shortens the text, which must not bring an end that was not scanned into view.
-        """
-        if self.patterns or self._keys:
-            text = self._without_the_users(text)
-        seen = text[: MAX_CHARACTERS + 2 * LOOK_AHEAD]
-        redacted = _without_secrets(seen)
-        return (redacted if len(seen) == len(text) else redacted[:-LOOK_AHEAD])[:MAX_CHARACTERS]
+    def __call__(self, text: str) -> str:
+        """Redacts content, and truncates it to `MAX_CHARACTERS`."""
+        return _start_of(self._without_the_users(text) if self.patterns or self._keys else text)
 
     def with_end(self, text: str) -> str:
         """As calling the gate, but a text that is cut keeps its end too, after a mark.
@@ -68,7 +66,7 @@ class Gate:
             redacted = redacted[LOOK_AHEAD:]  # it may begin inside a secret
         elif len(redacted) <= MAX_CHARACTERS + END_CHARACTERS:
             return redacted
-        return self(text) + CUT + redacted[-END_CHARACTERS:]
+        return _start_of(whole) + CUT + redacted[-END_CHARACTERS:]
 
     def name(self, text: str) -> str:
         """Redacts a name or id: only the user's keys and patterns, and secrets of known shape.
@@ -91,9 +89,20 @@ class Gate:
         return data.decode(errors="ignore")
 
 
+def _start_of(text: str) -> str:
+    """The first `MAX_CHARACTERS` that are left of a text once its secrets are redacted.
+
+    Redacting shortens the text, which must not bring an end that was not scanned into view.
+    """
+    seen = text[: MAX_CHARACTERS + 2 * LOOK_AHEAD]
+    redacted = _without_secrets(seen)
+    return (redacted if len(seen) == len(text) else redacted[:-LOOK_AHEAD])[:MAX_CHARACTERS]
+
+
 def _without_secrets(text: str) -> str:
     data = text.encode(errors="replace")
-    return _without(data, secrets.in_text(data))
+    found = secrets.in_text(data)
+    return _without(data, found) if found or not text.isascii() else text
 
 
 def _without(data: bytes, found: list[secrets.Span]) -> str:

@@ -54,14 +54,26 @@ safe_tool = (
 
 
 def gated(spans: pl.DataFrame, gate: Gate, with_content: bool) -> pl.DataFrame:
-    """Checks the spans' names and ids, and redacts their content or drops it.
+    """Checks the spans' names and ids, and drops their content unless it is asked for.
 
-    All that leaves the machine goes through here.
+    All that leaves the machine goes through here. The store gives only content that today's rules
+    have redacted, but the user's keys may have changed since.
     """
     texts = [name for name, dtype in table.SCHEMA.items() if dtype == pl.String]
     present = [name for name in texts if name not in _NO_NAMES and spans[name].count()]
     spans = spans.with_columns(_gated(spans, name, gate) for name in present)
-    return table.with_content_through(spans, gate if with_content else None)
+    if not with_content:
+        return table.with_content_through(spans, None)
+    content = (spans[name] for name in table.CONTENT_COLUMNS if spans[name].count())
+    return spans.with_columns(_without_keys(column, gate) for column in content)
+
+
+def _without_keys(content: pl.Series, gate: Gate) -> pl.Series:
+    has_prefix = (col(content.name).cast(pl.Binary).bin.contains(p) for p in gate.key_prefixes)
+    rows = content.to_frame().select(pl.arg_where(pl.any_horizontal(False, *has_prefix)))
+    if rows.is_empty():
+        return content
+    return content.scatter(rows.to_series(), [gate(text) for text in content[rows.to_series()]])
 
 
 def _gated(spans: pl.DataFrame, name: str, gate: Gate) -> pl.Series | pl.Expr:

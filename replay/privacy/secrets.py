@@ -5,6 +5,8 @@ Every look around a match is of bounded length, so the time stays linear.
 
 import re
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 from replay.privacy.patterns import PLACES, SHAPES, compiled, compiled_set
 from replay.privacy.randomness import is_hex, oddness
@@ -13,14 +15,15 @@ Span = tuple[int, int]
 #: How far before a value its name may stand, as in a few lines of YAML.
 NEARBY = 160
 
-_ESCAPE = re.compile(rb"""\\+[nrt"']?""")
-_UNESCAPED = {b"n": b"\n", b"r": b" ", b"t": b"\t", b'"': b'"', b"'": b"'"}
+#: In JSON that was quoted more than once.
+_DEEP_ESCAPE = re.compile(rb"""\\\\+([nrt"'])?""")
+_ESCAPES = (rb"\n", b" \n"), (rb"\r", b"  "), (rb"\t", b" \t"), (b'\\"', b' "'), (b"\\'", b" '")
 
 
 def in_text(data: bytes) -> list[Span]:
-    text = _ESCAPE.sub(_unescaped, data) if b"\\" in data else data
+    text = _unescaped(data) if b"\\" in data else data
     found: list[Span] = []
-    for number in compiled_set(_REGEXES).Match(text) or ():
+    for number in _every_kind().Match(text) or ():
         if (regex := _REGEXES[number]) == _NAMED:
             found += _named_values(text)
         elif regex == _SUSPECT:
@@ -33,18 +36,25 @@ def in_text(data: bytes) -> list[Span]:
     return found
 
 
+@cache
+def _every_kind() -> Any:
+    return compiled_set(_REGEXES)
+
+
 def of_known_shape(data: bytes) -> list[Span]:
     matching = compiled_set(_SHAPE_REGEXES).Match(data) or ()
     return [span for number in matching for span in _groups(_SHAPE_REGEXES[number], data)]
 
 
-def _unescaped(escape: re.Match[bytes]) -> bytes:
-    """The character that a JSON escape means, padded with spaces to the escape's length.
+def _unescaped(data: bytes) -> bytes:
+    """Replaces each JSON escape with its character, padded with spaces to the escape's length.
 
     So what is found is at the same place in the original.
     """
-    meant = _UNESCAPED.get(escape[0][-1:])
-    return meant.rjust(len(escape[0])) if meant else escape[0]
+    data = _DEEP_ESCAPE.sub(lambda e: (b"\\" + e[1]).rjust(len(e[0])) if e[1] else e[0], data)
+    for escape, meant in _ESCAPES:
+        data = data.replace(escape, meant)
+    return data
 
 
 def _groups(regex: str, text: bytes) -> Iterator[Span]:

@@ -13,19 +13,17 @@ if TYPE_CHECKING:
 
 #: Lets content through the privacy gate. Without one, no content is kept.
 Keep = Callable[[str], str] | None
+_EVERY_FORM = ("session", "recording", "bundle")
 
 
 class ContentPolicy:
     """Decides which files and sessions keep their content, and holds the gate that redacts it.
 
-    `with_content` is None for a run by which nothing leaves, and which so keeps none.
+    Files of the given `forms` keep theirs, and by default none does.
     """
 
-    def __init__(self, config: Config, with_content: bool | None) -> None:
-        # The variable alone never opens session files: left in a shell, it would ship old history.
-        recordings = ("recording",) if config.flag("FI_CAPTURE_CONTENT") else ()
-        forms = ("session", "recording", "bundle") if with_content else recordings
-        self.forms = () if with_content is None else forms
+    def __init__(self, config: Config, forms: tuple[str, ...] = ()) -> None:
+        self.forms = forms
         rules = REDACTION_RULES, config.redact, config.exclude
         #: A hash of the rules. Content kept under another is dropped, and its source read again.
         self.signature = hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
@@ -33,6 +31,23 @@ class ContentPolicy:
         #: Whether each session is excluded, by its trace id. None if nothing can be.
         self.excluded: Mapping[str, bool] | None = None
         self.gate: Keep = _gate(config) if self.forms else None
+
+    @classmethod
+    def for_sending(cls, config: Config, *, with_content: bool) -> "ContentPolicy":
+        """The policy of a run by which spans leave.
+
+        The variable alone never opens session files: left in a shell, it would ship old history.
+        """
+        if with_content:
+            return cls(config, _EVERY_FORM)
+        return cls(config, ("recording",) if config.flag("FI_CAPTURE_CONTENT") else ())
+
+    @classmethod
+    def for_showing(cls, config: Config) -> "ContentPolicy":
+        """The policy for text that a person is to read, and that is not stored."""
+        policy = cls(config, _EVERY_FORM)
+        policy.gate = _gate(config).with_end
+        return policy
 
     def allows(self, form: str | None) -> bool:
         return form in self.forms

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import polars as pl
 
 from replay.model import events, spans
-from replay.model.columns import FLAG, WHOLE, Columns, filled_out, typed
+from replay.model.columns import FLAG, TEXT, WHOLE, Columns, filled_out, typed
 from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.store.catalog import Catalog, Member
 from replay.store.packing import unpack
 from replay.store.parts import Parts
 
-BATCH_EVENTS = 100_000
+BATCH_EVENTS = 140_000
 #: Whole spans, with ids, take about this many times the memory that summing them does.
 SPAN_WEIGHT = 4
 #: Content makes an event about this many times larger.
@@ -33,6 +33,8 @@ class Batch(NamedTuple):
     bundle_parts: list[Extract]
     #: Each copy's `family`, the `rules` that read it, and whether it `shows` its content.
     copies: pl.DataFrame
+    #: Of today's redaction rules. Content that was `redacted_by` any others is left out.
+    signature: str
 
     def events(self) -> pl.DataFrame | None:
         return self._load(self.event_parts, events.COLUMNS, events.CONTENT_COLUMNS)
@@ -45,9 +47,11 @@ class Batch(NamedTuple):
     ) -> pl.DataFrame | None:
         if not parts:
             return None
-        rows = unpack(parts)
+        rows = filled_out(unpack(parts), {"redacted_by": TEXT})
         shown = pl.col("copy").is_in(self.copies.filter("shows")["copy"].implode())
+        shown &= pl.col("redacted_by") == self.signature
         rows = rows.with_columns(pl.when(shown).then(name) for name in content if name in rows)
+        rows = rows.drop("redacted_by")
         if "tool" in rows and (self.copies["rules"] < 3).any():
             rows = rows.with_columns(safe_tool)
         return filled_out(rows, columns)
@@ -68,11 +72,11 @@ def batches(
             weight = SPAN_WEIGHT if whole_spans or member.form == "bundle" else 1
             size += member.rows * weight * (CONTENT_WEIGHT if member.has_content else 1)
         if size >= BATCH_EVENTS or family == families[-1]:
-            yield _loaded(parts, group)
+            yield _loaded(parts, group, policy.signature)
             group, size = [], 0
 
 
-def _loaded(parts: Parts, group: list[Member]) -> Batch:
+def _loaded(parts: Parts, group: list[Member], signature: str) -> Batch:
     def extracts(of_bundles: bool) -> list[Extract]:
         wanted = defaultdict(list)
         for member in group:
@@ -82,8 +86,9 @@ def _loaded(parts: Parts, group: list[Member]) -> Batch:
 
     copies = [(m.copy, m.family, m.rules, m.has_content) for m in group]
     return Batch(
-        list(dict.fromkeys(member.family for member in group)),
-        extracts(of_bundles=False),
-        extracts(of_bundles=True),
-        pl.DataFrame(copies, COPIES, orient="row"),
+        families=list(dict.fromkeys(member.family for member in group)),
+        event_parts=extracts(of_bundles=False),
+        bundle_parts=extracts(of_bundles=True),
+        copies=pl.DataFrame(copies, COPIES, orient="row"),
+        signature=signature,
     )

@@ -14,7 +14,6 @@ from replay.model.identity import trace_id
 from replay.model.tokens import TOKENS
 from replay.model.versions import EVENT_RULES
 from replay.normalize import normalize
-from replay.privacy.gate import Gate
 from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import modified_at
@@ -65,8 +64,7 @@ def ingest(
 
 def read_unstored(config: Config, files: list[tuple[str, str]], traces: Container[str]) -> Batch:
     """These sessions with their redacted content, read from the files into memory alone."""
-    policy = ContentPolicy(config, with_content=True)
-    policy.gate = Gate.of(config).with_end
+    policy = ContentPolicy.for_showing(config)
     _, parts = ingest(policy, files)
     wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
     events, bundled = (
@@ -78,7 +76,13 @@ def read_unstored(config: Config, files: list[tuple[str, str]], traces: Containe
         for is_bundle in (False, True)
     )
     copies = [(copy.id, 0, copy.rules, True) for _, own in wanted for copy in own]
-    return Batch([0], events, bundled, pl.DataFrame(copies, COPIES, orient="row"))
+    return Batch(
+        families=[0],
+        event_parts=events,
+        bundle_parts=bundled,
+        copies=pl.DataFrame(copies, COPIES, orient="row"),
+        signature=policy.signature,
+    )
 
 
 def _packed_part(
@@ -88,6 +92,8 @@ def _packed_part(
         rows, copies = without_forgotten(policy.forgotten, rows, copies)
     if "tool" in rows.columns:
         rows = rows.with_columns(safe_tool)
+    if any(copy.has_content for copy in copies):
+        rows = rows.with_columns(redacted_by=pl.lit(policy.signature))
     return pack(rows, copies, compression)
 
 
