@@ -8,13 +8,17 @@ NPM := npm install --silent --no-audit --no-fund --no-package-lock
 # A command to run the integration tests under, such as one that takes the network away.
 ISOLATE ?=
 
-.PHONY: demo test lint lowest integration bench wheelhouse clean
+.PHONY: demo test slow lint lowest integration bench wheelhouse clean
 
 demo: $(VENV)/.base
 	$(BIN)/replay demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n 6 -m 'not slow'
+
+# The other cases of each test, and the tests that wait in real time.
+slow: $(VENV)/.dev
+	$(BIN)/pytest -n 4 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,7 +27,7 @@ lint: $(VENV)/.dev
 
 # Tests that use each dependency, with the lowest versions that pyproject.toml allows.
 lowest: $(TOOLS)/lowest/.done
-	$(TOOLS)/lowest/bin/pytest -n 4 $(patsubst %,tests/test_%.py,encoding look_back otlp redaction released)
+	$(TOOLS)/lowest/bin/pytest -n 4 --cold $(patsubst %,tests/test_%.py,encoding look_back otlp redaction released)
 
 # Needs npm, and chromium on PATH. As root, also cron and faketime.
 integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.done $(TOOLS)/phoenix/.done \
@@ -33,7 +37,7 @@ integration: $(VENV)/.dev $(VENV)/.integration $(TOOLS)/pi/.done $(TOOLS)/omp/.d
 		--types node --typeRoots $(TOOLS)/pi/node_modules/@types replay/recorder/recorder.ts
 	$(NODE) $(TOOLS)/pi/node_modules/typescript/bin/tsc --noEmit --strict --allowJs --checkJs \
 		--skipLibCheck --target es2022 --typeRoots none replay/render/viewer/*.js
-	$(ISOLATE) $(BIN)/pytest -n 2 --dist loadfile tests/integration
+	$(ISOLATE) $(BIN)/pytest -n 2 --cold --dist loadfile tests/integration
 
 # Needs npm. BENCH takes the flags of `python -m bench --help`.
 bench: $(VENV)/.bench $(TOOLS)/pi/.done $(TOOLS)/ccusage/.done

@@ -23,18 +23,19 @@ from replay.deliver.options import (
     UploadOptions,
 )
 from replay.errors import ReplayError, TryLater, UsageError
-from replay.job import AnyPath, Job, Options, Purpose, start
+from replay.job import AnyPath, ContentUse, Job, Options, start
 from replay.keys import KEYS
 from replay.output import check_output
 from replay.rollup.filters import stated_users
 from replay.rollup.listing import column_types
 from replay.rollup.prices import Prices
+from replay.rollup.query import Query
 from replay.rollup.reporter import Reporter
 from replay.rollup.usage import parse_keys
 from replay.runtime.watcher import Watcher
 from replay.selection import Selection
 from replay.sources.discovery import resolved
-from replay.teams.attribution import Where
+from replay.teams.attribution import Where, require_known
 
 if TYPE_CHECKING:
     import polars as pl
@@ -199,15 +200,15 @@ def upload(
         include_live: Also sends what Future AGI's live extension has traced.
         same_account: Says that changed keys, or a changed address, lead to the same place.
         dry_run: Counts by the ledger, and makes no request.
-        list_fields: In a dry run, fills the result's `fields` with every attribute.
+        list_fields: A dry run that fills the result's `fields` with every attribute.
         resend: Sends everything again, which doubles totals where deliveries add up.
         read_back: Whether to ask the backend what it has. None is as the ledger remembers.
-        set_aside: `resend` or `dismiss`, for the spans that earlier runs set aside.
+        set_aside: `resend` or `dismiss`, for the spans that earlier runs set aside or had rejected.
     """
     from replay.deliver import upload as uploading
 
     backend = backends.configured(to, _config_in(options))
-    if not dry_run:
+    if not (dry_run := dry_run or list_fields):
         backend.require_complete()
     how = UploadOptions(
         destination=destination,
@@ -222,8 +223,8 @@ def upload(
         dry_run=dry_run,
         list_fields=list_fields,
     )
-    purpose: Purpose = "review" if list_fields else None
-    with _started(paths, options, purpose if dry_run else "send") as job:
+    use: ContentUse = "review" if list_fields else None if dry_run else "send"
+    with _started(paths, options, use) as job:
         return uploading.upload(job, backend, how)
 
 
@@ -274,7 +275,7 @@ def export(
     Args:
         output: A path or a URL. In a folder, the file is given a name.
         format: `bundle`, `otlp-json` or `parquet`. The default is a bundle, unless `output`
-            ends in `.parquet`.
+            ends in `.jsonl` or `.parquet`.
         otlp_json: Short for that format.
         traces: For OTLP JSON, `session` or `prompt`: what one trace holds.
         settle: Minutes of quiet after which a session's last prompt is final.
@@ -285,10 +286,11 @@ def export(
     if not os.path.isdir(target):
         check_output(target)
     traces = _one_of("traces", traces, TRACES_CHOICES)
-    by_name = "parquet" if target.partition("?")[0].lower().endswith(".parquet") else "bundle"
+    name = target.partition("?")[0].lower()
+    by_name = next((form for form, end in EXPORT_ENDINGS.items() if name.endswith(end)), "bundle")
     form = _one_of("format", "otlp-json" if otlp_json else format, [*EXPORT_ENDINGS]) or by_name
     with _started(paths, options, "send") as job:
-        return exporting.export(job, target, form, traces, settle)
+        return exporting.export(job, target, form=form, traces=traces, settle=settle)
 
 
 def inspect(
@@ -337,19 +339,16 @@ def forget(
 
     if unused := options.keys() - {"where", "until", "tz", "config", "watcher"}:
         raise TypeError(f"unexpected keyword argument {min(unused)!r}")
-    _config_in(options)
-    where = options.pop("where", None) or {}
-    lists = {key: [v] if isinstance(v, str) else v for key, v in where.items()}
-    return forgetting.forget(content, lists, options, confirm or (lambda _: True))
+    return forgetting.forget(options, confirm or (lambda _: True), content_only=content)
 
 
 @contextmanager
-def _started(paths: Sequence[AnyPath], options: Options, purpose: Purpose) -> Iterator[Job]:
+def _started(paths: Sequence[AnyPath], options: Options, use: ContentUse) -> Iterator[Job]:
     """Starts a job by which whole sessions leave."""
-    with start(paths, options, purpose) as job:
+    with start(paths, options, use) as job:
         job.where.require_whole_sessions()
         if not job.where.names.keys() <= set(KEYS):
-            Reporter(job, None)  # which knows the labels
+            require_known(job.where.names, Query(job, None).labels)
         _require_one_user(job, options)
         yield job
 

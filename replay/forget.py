@@ -1,9 +1,6 @@
 """Erases content, or whole sessions, from every store and recording in `REPLAY_HOME`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from fnmatch import fnmatchcase
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -11,8 +8,9 @@ import polars as pl
 
 from replay.agents import PI
 from replay.config import Config
+from replay.deliver.live import forget_stays
 from replay.errors import TryLater, UsageError
-from replay.job import Job, Options, start
+from replay.job import Job, Options, on_store, start
 from replay.privacy.exclusion import Exclusion, Worktrees
 from replay.privacy.forgotten import Forgotten, Header, Stretch
 from replay.recorder import sealing
@@ -21,11 +19,10 @@ from replay.runtime import leftovers
 from replay.selection import END_OF_TIME
 from replay.store import shelf
 from replay.store.erasing import headers_in
-from replay.teams import attribution
+from replay.teams.attribution import Where, matches
 from replay.teams.repos import Repos
 
 KEYS = ("user", "project", "session", "agent")
-Where = Mapping[str, Sequence[str]]
 
 
 class Session(NamedTuple):
@@ -40,54 +37,56 @@ class Session(NamedTuple):
 class Erasure(NamedTuple):
     """What `forget` will erase, or has erased."""
 
-    content_only: bool
     sessions: list[Session]
     recordings: int
     #: How many stores of PATHs are deleted whole. They are made again from their files.
     path_stores: int
+    #: Parts of a store that were set aside as damaged. Any may hold these sessions, so all go.
+    damaged_files: int
+    content_only: bool = False
     is_done: bool = False
 
 
-def forget(
-    content: bool, where: Where, options: Options, confirm: Callable[[Erasure], bool]
-) -> Erasure:
-    if unknown := where.keys() - set(KEYS):
+def forget(options: Options, confirm: Callable[[Erasure], bool], *, content_only: bool) -> Erasure:
+    """Erases what the options' `where` and `until` pick, if `confirm` agrees."""
+    config = options["config"] = options.get("config") or Config()
+    where = Where(config, options.pop("where", None) or {})
+    if unknown := where.names.keys() - set(KEYS):
         raise UsageError(f"unknown key {min(unknown)!r}. Accepted: {', '.join(KEYS)}")
-    if not all(map(all, where.values())):
+    if not all(map(all, where.names.values())):
         raise UsageError("--where needs a value, as in project=shop")
-    if not (content or where or options.get("until")):
+    if not (content_only or where.names or options.get("until")):
         raise UsageError("say what to erase: --content, --where KEY=VALUE or --until DAY")
     with start((), options) as job:  # sessions that were never read are forgotten too
-        config, until, exclusion = job.config, job.selection.end, job.exclusion
+        until, exclusion = job.selection.end, job.exclusion
     home = _Home(config, options, exclusion)
     picked = home.with_their_trees(home.matching(where), until)
-    if content:
-        return _forget_content(home, picked if where or until < END_OF_TIME else None, confirm)
+    if content_only:
+        is_narrowed = where.names or until < END_OF_TIME
+        return _forget_content(home, picked if is_narrowed else None, confirm)
     return _forget_sessions(home, picked, confirm)
 
 
 def _forget_sessions(
     home: "_Home", picked: set[str], confirm: Callable[[Erasure], bool]
 ) -> Erasure:
-    stores = [folder for folder, traces in home.stored.items() if traces & picked]
+    stores = _disposable(home.stored, picked)
     recordings = [r for r in home.recordings if r.trace_id in picked]
-    erasure = Erasure(
-        content_only=False,
-        sessions=home.among(picked),
-        recordings=len(recordings),
-        path_stores=len(_disposable(stores)),
-    )
+    erasure = home.erasure(picked, recordings, stores)
     if picked and not confirm(erasure):
         return erasure
     if picked:
         stretches = [home.stretches[trace] for trace in picked & home.stretches.keys()]
-        before = Forgotten.load(home.config.home)
-        now = before.with_sessions(picked, home.headers, picked & home.excluded, stretches)
-        now.save(home.config.home)
+        excluded, config = picked & home.excluded, home.config
+        Forgotten.saved_in(config.home).change(
+            lambda before: before.with_sessions(picked, home.headers, excluded, stretches)
+        )
         in_use = {s.project for s in home.sessions.values() if s.trace_id not in picked}
-        Worktrees(home.config).forget({session.project for session in erasure.sessions} - in_use)
-        Repos(home.config).keep_only([folder for folder in in_use if folder])
-    home.scrub(_disposable(stores), content_of=())
+        out_of_use = {session.project for session in erasure.sessions} - in_use
+        Worktrees(config).forget(out_of_use)
+        forget_stays(config, out_of_use)
+        Repos(config).keep_only([folder for folder in in_use if folder])
+    home.scrub(stores, content_of=())
     return erasure._replace(is_done=True)
 
 
@@ -101,31 +100,27 @@ def _forget_content(
     if picked is not None:
         before = Forgotten.load(home.config.home)
         picked |= before.with_sessions(picked, home.headers).forks.keys() - before.forks.keys()
-    meant = home.sessions.keys() if picked is None else picked
-    stores = [folder for folder, traces in home.with_content.items() if traces & meant]
+    meant = set(home.sessions) if picked is None else picked
+    stores = _disposable(home.with_content, meant)
     recordings = [r for r in home.recordings if r.has_content and r.trace_id in meant]
     holders = {r.trace_id for r in recordings}.union(*home.with_content.values()) & meant
-    erasure = Erasure(
-        content_only=True,
-        sessions=home.among(holders),
-        recordings=len(recordings),
-        path_stores=len(_disposable(stores)),
-    )
+    erasure = home.erasure(holders, recordings, stores)._replace(content_only=True)
     if holders and not confirm(erasure):
         return erasure
-    home.scrub(_disposable(stores), content_of=picked)
+    home.scrub(stores, content_of=picked)
     return erasure._replace(is_done=True)
 
 
-def _disposable(stores: list[Path]) -> list[Path]:
-    return [folder for folder in stores if folder.name != shelf.USUAL]
+def _disposable(held: Mapping[Path, set[str]], meant: set[str]) -> list[Path]:
+    """The stores of PATHs that hold any of the sessions."""
+    return [store for store, traces in held.items() if traces & meant and store.name != shelf.USUAL]
 
 
 def _each_store(config: Config, options: Options) -> Iterator[Job]:
     """Yields a job for each store as it stands, even if its session files are gone."""
     for folder in shelf.all_stores(config.home):
-        with ExitStack() as exits:
-            yield Job((), options, exits, None, folder)
+        with on_store(folder, options) as job:
+            yield job
 
 
 class _Home:
@@ -145,6 +140,7 @@ class _Home:
         self._parents: dict[str, str] = {}
         #: A session may have another user or folder in each store.
         self._versions: list[Session] = []
+        self._damaged_files = 0
         for job in _each_store(config, options):
             self._take_stock(job)
 
@@ -155,46 +151,46 @@ class _Home:
         for batch in store.batches(families, job.policy, whole_spans=False):
             # One with no call of its own has no span, but has an id and a folder.
             for header in headers_in(events) if (events := batch.events()) is not None else ():
-                facts = header["session_id"], header["cwd"], user, header["agent"] or PI.name
-                found[header["trace_id"]] = Session(*facts, header["stamp"], header["trace_id"])
+                found[header["trace_id"]] = Session(
+                    session=header["session_id"],
+                    project=header["cwd"],
+                    user=user,
+                    agent=header["agent"] or PI.name,
+                    last_activity=header["stamp"],
+                    trace_id=header["trace_id"],
+                )
                 self.headers.append(header)
-        for _, rows in job.over_spans(_summed_up, families):
-            for *listed, trace, parent, folders, first_reply, began in rows:
-                session = Session._make([*listed, trace])
-                found[trace] = session._replace(user=session.user or user)
-                self._parents |= {trace: parent} if parent else {}
-                self.excluded |= {trace} if self._exclusion.holds_back(folders) else set()
-                if first_reply:
-                    self.stretches[trace] = Stretch(first_reply, began, session.last_activity)
+        for row in (row for _, rows in job.over_spans(_summed_up, families) for row in rows):
+            session, trace = Session._make(row[name] for name in Session._fields), row["trace_id"]
+            found[trace] = session._replace(user=session.user or user)
+            self._parents |= {trace: row["parent"]} if row["parent"] else {}
+            self.excluded |= {trace} if self._exclusion.holds_back(row["folders"]) else set()
+            if first_reply := row["first_reply"]:
+                self.stretches[trace] = Stretch(first_reply, row["began"], session.last_activity)
+        self._damaged_files += len(store.damaged_files())
         self.sessions = found | self.sessions
         self._versions += found.values()
         self.stored[store.folder] = set(found)
         self.with_content[store.folder] = store.sessions_with_content()
 
-    def among(self, traces: set[str]) -> list[Session]:
-        return [session for trace, session in self.sessions.items() if trace in traces]
+    def erasure(
+        self, traces: set[str], recordings: list[sealing.Recording], path_stores: list[Path]
+    ) -> Erasure:
+        return Erasure(
+            sessions=[session for trace, session in self.sessions.items() if trace in traces],
+            recordings=len(recordings),
+            path_stores=len(path_stores),
+            damaged_files=self._damaged_files * bool(traces),
+        )
 
     def matching(self, where: Where) -> set[str]:
-        """The trace ids of the sessions that match every key of `where`, by any of its values."""
+        """The trace ids of the sessions that match every key of `where`, by any of its names."""
         found = self._versions
-        for key, names in where.items():
+        for key, names in where.names.items():
             values = {getattr(session, key) for session in self._versions} - {None, ""}
-            meant = {value for name in names for value in self._meant(key, name, values)}
+            meant = {value for name in names for value in _meant(key, name, values)}
             found = [session for session in found if getattr(session, key) in meant]
         return {session.trace_id for session in found}
-
-    def _meant(self, key: str, name: str, values: set[str]) -> list[str]:
-        if key == "project":  # and all below it
-            is_named = partial(
-                attribution.Where(self.config, {key: name.replace("\\", "/")}).keeps, key
-            )
-            return [value for value in values if any(map(is_named, _with_those_above(value)))]
-        if found := [value for value in values if value == name or fnmatchcase(value, name)]:
-            return found
-        begun = [value for value in values if key == "session" and value.startswith(name)]
-        if len(begun) > 1:
-            raise UsageError(f"{len(begun)} sessions begin with {name}. For all, say {name}*")
-        return begun
 
     def with_their_trees(self, picked: set[str], until: int) -> set[str]:
         """Extends the picked sessions to whole trees of a session and its subagents.
@@ -230,24 +226,38 @@ class _Home:
             )
 
 
+def _meant(key: str, name: str, values: set[str]) -> list[str]:
+    """The values that a name picks, as in a report.
+
+    Here a project includes its subfolders, and the start of an id must be of one session alone.
+    """
+    if key == "project":
+        name = name.replace("\\", "/")
+        return [v for v in values if any(matches(key, up, name) for up in _with_those_above(v))]
+    found = [value for value in values if matches(key, value, name)]
+    if key == "session" and name in found:
+        return [name]
+    if key == "session" and sum(value.startswith(name) for value in found) > 1:
+        raise UsageError(f"{len(found)} sessions begin with {name}. For all, say {name}*")
+    return found
+
+
 def _with_those_above(folder: str) -> list[str]:
     path = PurePosixPath(folder.replace("\\", "/"))
     return list(map(str, (path, *path.parents)))
 
 
-def _summed_up(spans: pl.LazyFrame) -> list[tuple[Any, ...]]:
+def _summed_up(spans: pl.LazyFrame) -> list[dict[str, Any]]:
     sessions = spans.group_by("trace_id").agg(
-        pl.first("session_id", "cwd", "user", "agent", "folders"),
-        pl.max("end", "linked_trace_id"),
-        pl.min("start"),
+        pl.first("user", "agent", "folders"),
+        session=pl.first("session_id"),
+        project=pl.coalesce("cwd", "repo").first(),
+        parent=pl.max("linked_trace_id"),
+        began=pl.min("start"),
+        last_activity=pl.max("end"),
         first_reply=pl.col("start").filter(is_model_call).min(),
     )
-    listed = ("session_id", "cwd", "user", "agent", "end", "trace_id")
-    return (
-        sessions.select(*listed, "linked_trace_id", "folders", "first_reply", "start")
-        .collect()
-        .rows()
-    )
+    return sessions.collect().to_dicts()
 
 
 def held_content(config: Config) -> dict[str, int]:

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from replay.trace.finality import Horizon
 
 Result = TypeVar("Result")
-Purpose = Literal["send", "review"] | None
+#: Content that is to be sent stays in the store, and content for a review does not.
+ContentUse = Literal["send", "review"] | None
 AnyPath = str | os.PathLike[str]
 
 
@@ -63,20 +64,19 @@ class Options(TypedDict, total=False):
 
 
 class Job:
-    """One command's view of the sessions: a refreshed store, with the options to read it by.
+    """One command's view of the sessions: a store, with the options to read it by.
 
-    Only a job whose purpose is to send spans leaves content in the store. With a `folder`, the job
-    is on that store as it is, and reads no file.
+    `start` and `on_store` make one.
     """
 
+    store: Store
+    #: What `start` found in the files.
+    intake: Intake
+
     def __init__(
-        self,
-        paths: Iterable[AnyPath],
-        options: Options,
-        exits: ExitStack,
-        purpose: Purpose,
-        folder: Path | None = None,
+        self, paths: Iterable[AnyPath], options: Options, exits: ExitStack, use: ContentUse
     ) -> None:
+        self._exits, self._use = exits, use
         self.config = config = options.get("config") or Config()
         self.watcher = options.get("watcher") or Watcher()
         self.selection = Selection.parse(
@@ -88,7 +88,7 @@ class Job:
         )
         self.policy = (
             ContentPolicy.for_sending(config, with_content=options.get("with_content", False))
-            if purpose
+            if use
             else ContentPolicy(config)
         )
         self._paths = sorted({resolved(config.expanded(os.fspath(path))) for path in paths})
@@ -104,17 +104,17 @@ class Job:
             from replay.runtime.cluster import Cluster
 
             self.workers = exits.enter_context(closing(Cluster(address)))
-        if folder:
-            self.store = exits.enter_context(Store(folder, folder.name == shelf.USUAL))
-            self.store.open_as_it_is(self.policy.forgotten)
-        else:
-            leftovers.sweep_home(config.home)
-            self._seal_abandoned_journals()
-            folder = shelf.folder_for(config.home, self._paths)
-            if purpose == "review" and self.policy.forms:
-                folder = _scratch_copy(folder, exits)
-            self.store = exits.enter_context(Store(folder, is_usual=not self._paths))
-            self.intake = self._refreshed()
+
+    def open_refreshed(self) -> None:
+        """Opens the store of the job's PATHs, and brings it up to date with their files."""
+        home = self.config.home
+        leftovers.sweep_home(home)
+        self._seal_abandoned_journals()
+        folder = shelf.folder_for(home, self._paths)
+        if self._use == "review" and self.policy.forms:
+            folder = _scratch_copy(folder, self._exits)
+        self.store = self._exits.enter_context(Store(folder, is_usual=not self._paths))
+        self.intake = self._refreshed()
         #: The one moment by which all of the job's spans are final or not.
         self.began = time.time()
 
@@ -216,11 +216,23 @@ class Job:
 
 
 @contextmanager
-def start(paths: Iterable[AnyPath], options: Options, purpose: Purpose = None) -> Iterator[Job]:
+def start(paths: Iterable[AnyPath], options: Options, use: ContentUse = None) -> Iterator[Job]:
+    """A job on the files in `paths`, or else in the usual folders."""
     if unknown := options.keys() - Options.__optional_keys__:  # else a misspelt dry run would send
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     with ExitStack() as exits:
-        yield Job(paths, options, exits, purpose)
+        (job := Job(paths, options, exits, use)).open_refreshed()
+        yield job
+
+
+@contextmanager
+def on_store(folder: Path, options: Options) -> Iterator[Job]:
+    """A job on a store as it stands. It reads no session file, and has no `intake`."""
+    with ExitStack() as exits:
+        job = Job((), options, exits, use=None)
+        job.store = exits.enter_context(Store(folder, is_usual=folder.name == shelf.USUAL))
+        job.store.open_as_it_is(job.policy.forgotten)
+        yield job
 
 
 def _scratch_copy(store: Path, exits: ExitStack) -> Path:

@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from replay import api
@@ -26,12 +26,14 @@ from replay.errors import ReplayError, UsageError, cause
 from replay.forget import held_content
 from replay.recorder.install import Slot, agents_found, failure_notes, slot_of
 from replay.recorder.sealing import open_journals
+from replay.render.text import plural
 from replay.runtime.watcher import Watcher
 from replay.schedule import runs
 from replay.schedule.checkup import Problem, installed_jobs, job_problems
 from replay.schedule.nightly import NightlyJob
 from replay.schedule.runs import Run
 from replay.schedule.schedulers import Scheduler
+from replay.schedule.task import Task
 from replay.sources.discovery import is_url
 
 LOW_DISK_BYTES = 10 << 20
@@ -40,24 +42,7 @@ RECENT_RUNS = 7
 IDLE_DAYS = 30
 
 
-class Asked(NamedTuple):
-    """A destination, and the sessions that go there, named as on the command line."""
-
-    to: str | None = None
-    destination: str | None = None
-    traces: str | None = None
-    paths: Sequence[str] = ()
-    since: str | None = None
-    agent: str | None = None
-    user: str | None = None
-    where: Sequence[str] = ()
-
-    @classmethod
-    def by(cls, job: NightlyJob) -> "Asked":
-        return cls._make(getattr(job.options, name) for name in cls._fields)
-
-
-def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
+def status(config: Config, asked: Task, watcher: Watcher) -> dict[str, Any]:
     """Gathers everything that `replay status` reports.
 
     If the shell's own backend settings are incomplete, it shows the nightly job's destination.
@@ -68,9 +53,12 @@ def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
     slots = [slot for slot in dict.fromkeys(slots) if slot.is_ours]
     shell, backend = config, backends.configured(asked.to or backends.DEFAULT, config)
     for job, _ in jobs:
-        own = Asked.by(job)
+        own = job.parsed
         if backend.missing and own.to and asked.to in (None, own.to):
-            config, asked = job.config, Asked(own.to, own.destination, own.traces)
+            config, asked = (
+                job.config,
+                Task(to=own.to, destination=own.destination, traces=own.traces),
+            )
             backend = backends.configured(own.to, config)
     problems += _recorder_problems(config, slots)
     # Someone who only wants reports has set none of them.
@@ -114,9 +102,9 @@ def status(config: Config, asked: Asked, watcher: Watcher) -> dict[str, Any]:
 
 
 def _pending(
-    config: Config, asked: Asked, watcher: Watcher, problems: list[Problem]
+    config: Config, asked: Task, watcher: Watcher, problems: list[Problem]
 ) -> UploadResult | None:
-    to, pairs = asked.to or backends.DEFAULT, [text.split("=", 1) for text in asked.where]
+    to = asked.to or backends.DEFAULT
     try:
         result = api.upload(
             *asked.paths,
@@ -126,12 +114,15 @@ def _pending(
             since=asked.since,
             agent=asked.agent,
             user=asked.user,
-            where={key: [v for k, v in pairs if k == key] for key, _ in pairs},
+            where=asked.filters,
             dry_run=True,
             config=config,
             watcher=watcher,
         )
-        backend, options = backends.configured(to, config), UploadOptions(asked.destination)
+        backend, options = (
+            backends.configured(to, config),
+            UploadOptions(destination=asked.destination),
+        )
         with Destination(config, backend, options, watcher) as destination:
             problems += _delivery_problems(config, destination, result)
     except (ReplayError, OSError, sqlite3.OperationalError) as error:
@@ -148,9 +139,9 @@ def _job_status(
     problems: list[Problem],
 ) -> dict[str, Any]:
     problems += job_problems(job, scheduler)
-    destination, pending, has_other_keys = job.options.output, None, False
+    asked = job.parsed
+    destination, pending, has_other_keys = asked.output, None, False
     if not destination:
-        asked = Asked.by(job)
         ours, theirs = (
             backends.configured(asked.to or backends.DEFAULT, c) for c in (job.config, shell)
         )
@@ -267,10 +258,11 @@ def _delivery_problems(
             f"{result.set_aside:,} spans were twice in doubt: {ledger.last_note(State.SET_ASIDE)}",
             "If they are missing, upload with `--set-aside resend`, or else `--set-aside dismiss`",
         )
-    if result.rejected_earlier:
+    if result.rejected_earlier and ledger.has_undismissed_rejections():
         yield (
-            f"{result.rejected_earlier:,} spans were rejected: {ledger.last_note(State.REJECTED)}",
-            "Once it would take them, upload with `--set-aside resend`",
+            f"The backend rejected {plural(result.rejected_earlier, 'span')}:"
+            f" {ledger.last_note(State.REJECTED)}",
+            "Upload with `--set-aside resend` once it would not, or else `--set-aside dismiss`",
         )
     if not destination.backend.missing and (question := destination.question()):
         yield "The next upload will stop and ask", question[0].upper() + question[1:]

@@ -17,6 +17,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start the installed program for each run")
+
+
+def pytest_configure(config):
+    Machine.is_warm = not config.getoption("cold")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that runs the product, all cases but the first are slow."""
+    seen = set()
+    for item in items:
+        if item.function in seen and "new_machine" in item.fixturenames:
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 @pytest.fixture
 def new_machine(tmp_path):
     """Makes machines, each with a backend of its own unless it is given one."""

@@ -158,7 +158,7 @@ def test_inspect_lists_every_attribute_that_would_be_sent(machine, backend, tmp_
 
 def test_the_otlp_file_format(machine, backend, tmp_path):
     file = tmp_path / "traces.jsonl"
-    machine.run("export", SAMPLES, "--settle", "0", "--format", "otlp-json", "-o", file)
+    machine.run("export", SAMPLES, "--settle", "0", "-o", file)
     machine.upload(SAMPLES)
     written = [
         span for line in file.read_bytes().splitlines() for span in spans_in(from_json(line))

@@ -91,7 +91,9 @@ def test_a_refused_span_is_set_aside(machine, backend, tokens):
     requests = len(backend.posts)
     assert [machine.upload()["rejected_earlier"] for _ in range(2)] == [1, 1]
     assert len(backend.posts) == requests
-    assert "bad span" in machine.run("status").stdout
+    assert "bad span" in machine.run("status", "--check", code=1).stdout
+    assert machine.upload("--set-aside", "dismiss")["rejected_earlier"] == 1
+    assert "bad span" not in machine.run("status", "--check").stdout
     backend.fault = None
     assert machine.upload("--set-aside", "resend")["sent"] == 1
     assert (machine.upload()["rejected_earlier"], backend.tokens) == (0, tokens + 1000)
@@ -125,6 +127,7 @@ def test_a_doubt_is_settled_by_reading_back(machine, backend, tokens, fault):
     assert len(backend.spans) == 28
 
 
+@pytest.mark.slow
 def test_a_doubt_that_is_stored_late_is_waited_for(machine, backend, tokens):
     """With the real waits, and the real 5 seconds of the backend's buffer."""
     backend.flush_after = 5
@@ -192,12 +195,14 @@ def test_a_second_doubt_is_set_aside(machine, backend, empty_request, choice, co
     assert backend.tokens == 4 + 2 * copies
 
 
+@pytest.mark.slow
 def test_a_backend_that_answers_in_11_seconds_is_waited_for(machine, backend):
     tokens, backend.fault = write_many(machine.sessions, 1), faults.answers_after(11)
     assert [machine.upload()["sent"] for _ in range(2)] == [7, 0]
     assert backend.tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_backend_that_always_answers_too_late_gets_no_more_copies(machine, backend):
     tokens, backend.fault = write_many(machine.sessions, 1), faults.answers_after(2)
     for _ in range(3):

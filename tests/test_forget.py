@@ -72,6 +72,35 @@ def test_one_projects_content_goes_alone(filled):
     assert held(filled) == {"folder", "kept"}
 
 
+def test_forget_picks_whom_a_report_picks(machine, secret):
+    secret.write(machine.sessions)
+    machine.env["REPLAY_USER"] = "erin"
+    assert machine.total("--where", "user=Erin")["sessions"] == 1
+    assert len(machine.json("forget", "--where", "user=Erin", "--yes")["sessions"]) == 1
+
+
+def test_the_live_extensions_record_loses_a_forgotten_project(machine):
+    (extensions := machine.home / "MARK_folder2/.pi/extensions").mkdir(parents=True)
+    (extensions / "futureagi-otlp.ts").touch()
+    Session(cwd=str(extensions.parents[1])).prompt().write(machine.sessions)
+    machine.upload()
+    assert b"MARK_folder2" in (machine.data / "live-extension.json").read_bytes()
+    machine.run("forget", "--where", "agent=pi", "--yes")
+    assert held(machine) == set()
+
+
+def test_a_damaged_part_is_named_before_it_goes(filled):
+    (damaged := filled.data / "store/usual/0123456789ab-01234567.damaged").write_text("MARK_old")
+    assert "1 damaged file" in filled.run("forget", "--where", "project=/work", "--yes").stdout
+    assert not damaged.exists()
+
+
+def test_a_sealed_recording_keeps_no_path_as_a_tools_name(machine):
+    record(machine, Session().user().reply(tools=["/srv/MARK_tool"]), "text")
+    machine.total()
+    assert held(machine) == set()
+
+
 PICKS = [
     ["--where", "project=/work"],
     ["--where", "session=00000000-0000-0000-0000-000000abc"],

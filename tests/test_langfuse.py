@@ -67,6 +67,7 @@ def test_tokens_and_cost_arrive_once_from_any_laptop(laptop, server):
     assert b"-lf-first" not in everything_in(machine.data)
 
 
+@pytest.mark.slow
 def test_a_backfill_takes_few_reads_and_waits_when_throttled(laptop, server):
     machine = laptop(server)
     tokens = write_many(machine.sessions, 100) + write_long(machine.sessions, 300)

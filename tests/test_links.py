@@ -13,6 +13,7 @@ from tests.support.sessions import write_long, write_many
     ("bits_a_second", "buffers", "prompts"),
     [(1_000_000, False, 340), (500_000, False, 170), (500_000, True, 170)],
 )
+@pytest.mark.slow
 def test_a_slow_link_only_makes_an_upload_slow(machine, backend, bits_a_second, buffers, prompts):
     """The session takes twice the timeout to cross."""
     tokens = write_long(machine.sessions, prompts)

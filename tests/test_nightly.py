@@ -18,7 +18,7 @@ from replay.schedule.schedulers import Cron
 from tests.integration.tools import eventually
 from tests.support.backend import status
 from tests.support.machine import ROOT
-from tests.support.sessions import write_many
+from tests.support.sessions import DAY, Session, write_many
 
 SCRIPTS = {
     "crontab": 'if [ "$1" = -l ]; then cat "$HOME/table"; else cat > "$HOME/table"; fi',
@@ -242,6 +242,23 @@ def test_an_export_job_reaches_back_for_what_is_new(laptop):
         assert [row["team"] for row in laptop.json("report", drop, "--by", "team")["rows"]] == [
             team
         ]
+
+
+@pytest.mark.parametrize("restored", ["the parent", "a fork alone"])
+def test_an_export_job_reaches_back_for_the_old_part_of_a_new_family(laptop, restored):
+    (drop := laptop.home / "drop").mkdir()
+    now = round(datetime.now().timestamp() * 1000)
+    parent = Session(50, now - 60 * DAY).prompt(2500)
+    fork = parent.wait(58 * DAY).fork(51).prompt(60)
+    parent.wait(-57 * DAY).prompt(7)
+    if restored == "the parent":
+        fork.write(laptop.sessions)
+    laptop.run("schedule", "--install", "--export", "drop")
+    laptop.run("schedule", "--run")
+    shutil.move(next(drop.glob("*.zip")), drop / "an earlier night.zip")
+    (parent if restored == "the parent" else fork).write(laptop.sessions)
+    laptop.run("schedule", "--run")
+    assert laptop.total(drop)["total_tokens"] == laptop.total()["total_tokens"] > 5120
 
 
 def test_a_url_with_credentials_is_never_scheduled(laptop):

@@ -62,6 +62,29 @@ def test_the_users_own_keys_are_redacted(machine, backend):
     assert backend.keys[1].encode() not in pickle.dumps(Gate(keys=backend.keys))
 
 
+def test_keys_that_were_set_after_content_was_stored_are_redacted(machine, backend):
+    Session().user(f"it is {backend.keys[1]}!").reply().write(machine.sessions)
+    machine.run("export", "--with-content", "-o", "early.zip", FI_SECRET_KEY=None)
+    assert backend.keys[1].encode() in everything_in(machine.data)
+    assert b"it is [REDACTED]!" in what_left(machine, "--with-content")
+
+
+def test_content_that_todays_patterns_have_not_seen_stays_home(machine):
+    file = Session().user("MARK_text internal-42").reply().write(machine.sessions)
+    assert b"internal-42" in what_left(machine, "--with-content")
+    machine.configure(r"redact = ['internal-\d+']")
+    Session(2).user("MARK_other").reply().write(machine.sessions, file.name)
+    left = what_left(machine, "--with-content")
+    assert b"MARK_other" in left and b"internal-42" not in left
+
+
+def test_asking_for_the_fields_sends_nothing(machine, backend):
+    Session().user("MARK_text").reply().write(machine.sessions)
+    result = machine.send(list_fields=True, with_content=True)
+    assert result.dry_run and "input.value" in {field.key for field in result.fields}
+    assert backend.posts == []
+
+
 def test_cut_json_is_labelled_plain_text(machine, backend):
     session = Session().user().reply(1, ["write", "read"])
     session.entries[-1]["message"]["content"][1]["arguments"] = {"content": "🙂" * 5000}

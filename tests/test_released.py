@@ -13,7 +13,7 @@ from tests.support.machine import ROOT
 from tests.support.markers import everything_in
 
 RELEASED = ROOT / "tests/released"
-each_format = pytest.mark.parametrize("plain", ["format-1/plain", "format-2/plain"])
+each_format = pytest.mark.parametrize("plain", [f"format-{n}/plain" for n in (1, 2, 3)])
 
 
 def restore(machine, name, destination=None, moved=False):
@@ -187,15 +187,18 @@ def test_spans_that_were_taken_for_another_projects_are_sent(machine, backend):
     assert tokens == released["total_tokens"]
 
 
-@each_format
-def test_an_old_ledger_that_cannot_be_read_back_sends_only_its_doubts(machine, backend, plain):
-    restore(machine, plain, "team")
+# Format 3's release had read back the one of its two doubts that was stored.
+@pytest.mark.parametrize(("number", "in_doubt", "doubled"), [(1, 14, 6), (2, 14, 6), (3, 7, 0)])
+def test_an_old_ledger_that_cannot_be_read_back_sends_only_its_doubts(
+    machine, backend, number, in_doubt, doubled
+):
+    restore(machine, f"format-{number}/plain", "team")
     assert (
         "credentials"
         in machine.run("upload", "--destination", "team", code=1, FI_API_KEY="x").stderr
     )
-    assert machine.upload("--destination", "team")["in_doubt"] == 14
-    assert len(backend.repeated()) == 6
+    assert machine.upload("--destination", "team")["in_doubt"] == in_doubt
+    assert len(backend.repeated()) == doubled
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -172,6 +172,7 @@ def test_where_picks_by_any_key(machine, bundles):
 def test_where_picks_whole_sessions_to_send(machine, bundles):
     for pair in ("taem=payments", "model=large"):
         machine.run("upload", bundles, "--where", pair, code=2)
+    assert machine.send(bundles, where={"user": []}).sent == 0
     machine.upload(bundles, "--where", "team=payments")
     assert machine.backend.tokens == 1000
     machine.run("export", bundles, "--where", "user=Omar", "-o", "omar.zip")

@@ -116,6 +116,7 @@ def test_requests_are_bounded_and_hold_one_trace(machine, backend):
     assert backend.posts[0]["spans"][0]["start"] == START - 3 * HOUR
 
 
+@pytest.mark.slow
 def test_no_six_seconds_touch_more_than_25_days(machine, backend):
     lasting = Session(99)
     for _ in range(30):

@@ -10,6 +10,7 @@ from replay.deliver import backends
 from replay.deliver.options import RETRY_SECONDS, SETTLE_MINUTES, TRACES_CHOICES
 from replay.job import Options
 from replay.runtime.watcher import Watcher
+from replay.teams.attribution import by_key
 
 
 def amount(text: str) -> float:
@@ -21,11 +22,11 @@ def amount(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
-def pair(text: str) -> tuple[str, str]:
-    key, mark, value = text.partition("=")
+def pair(text: str) -> str:
+    key, mark, _ = text.partition("=")
     if not (key and mark):
         raise ArgumentTypeError(f"{text!r} is not KEY=VALUE, as in repo=shop")
-    return key, value
+    return text
 
 
 def add_where(parser: ArgumentParser, keys: str) -> None:
@@ -33,10 +34,6 @@ def add_where(parser: ArgumentParser, keys: str) -> None:
     parser.add_argument(
         "--where", type=pair, action="append", default=[], metavar="KEY=VALUE", help=text
     )
-
-
-def where(arguments: Namespace) -> dict[str, list[str]]:
-    return {key: [v for k, v in arguments.where if k == key] for key, _ in arguments.where}
 
 
 def add_people(parser: ArgumentParser, purpose: str) -> None:
@@ -149,7 +146,7 @@ def options(arguments: Namespace, config: Config | None = None) -> Options:
         "tz": arguments.tz,
         "agent": arguments.agent,
         "user": arguments.user,
-        "where": where(arguments),
+        "where": by_key(arguments.where),
         "people": getattr(arguments, "people", None),
         "scheduler": arguments.scheduler,
         "with_content": getattr(arguments, "with_content", False),

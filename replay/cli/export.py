@@ -17,7 +17,7 @@ from replay.teams.attribution import NO_USER
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_sending(parser)
-    text = "default: parquet for a file that ends so, and otherwise bundle"
+    text = "default: by the file's ending, .parquet or .jsonl, and otherwise bundle"
     parser.add_argument("--format", choices=EXPORT_ENDINGS, help=text)
     arguments.add_traces(parser, "session")
     text = "a path or a URL; in a folder, the file is named by its user and day"
@@ -43,7 +43,7 @@ def _export_as_job(args: Namespace, job: NightlyJob, config: Config) -> unattend
     args.output = args.output if is_url(args.output) else os.path.join(args.output, "")
     with start(args.paths, arguments.options(args, config)) as reading:
         exported = Exported(job, reading)
-    args.since = args.since or exported.since()
+        args.since = args.since or exported.since()
     outcome = _export(args, config)
     exported.save()
     return outcome
@@ -67,7 +67,7 @@ def _export(args: Namespace, config: Config) -> unattended.Outcome:
         if done.excluded_sessions:
             lines += [f"Excluded by the config file: {plural(done.excluded_sessions, 'session')}"]
         print("\n".join(lines))
-        if args.traces and args.format != "otlp-json":
+        if args.traces and done.format != "otlp-json":
             console.tell("--traces is for an OTLP file. A bundle takes it when it is uploaded.")
         if done.is_anonymous:
             console.tell(NO_USER)

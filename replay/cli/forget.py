@@ -7,6 +7,7 @@ from replay.cli import arguments, console
 from replay.config import Config
 from replay.errors import UsageError
 from replay.render.text import Column, plural, table
+from replay.teams.attribution import by_key
 
 if TYPE_CHECKING:
     from replay.forget import Erasure
@@ -25,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     erasure = api.forget(
         content=args.content,
-        where=arguments.where(args),
+        where=by_key(args.where),
         confirm=None if args.yes else _ask,
         until=args.until,
         tz=args.tz,
@@ -59,7 +60,12 @@ def _extent(erasure: "Erasure") -> str:
     what = f"{plural(len(erasure.sessions), 'session')}, with {recordings}"
     what = f"the content of {what}" if erasure.content_only else what
     stores = erasure.path_stores
-    return what + f", and {plural(stores, 'store')} of PATHs" * bool(stores)
+    damaged = f", and {plural(erasure.damaged_files, 'damaged file')} of the store"
+    return (
+        what
+        + f", and {plural(stores, 'store')} of PATHs" * bool(stores)
+        + damaged * bool(erasure.damaged_files)
+    )
 
 
 def _listing(erasure: "Erasure") -> str:

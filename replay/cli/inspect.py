@@ -13,6 +13,7 @@ from replay.otlp.fields import Field
 from replay.render.text import Column, name, pairs, plural, table, whole
 from replay.rollup.fields import Row
 from replay.sources.discovery import resolved
+from replay.teams.attribution import by_key
 
 MAX_LINE, MAX_LINES = 120, 8
 MAX_GAPS = 2
@@ -42,7 +43,7 @@ def run(args: Namespace) -> int:
         silent_for=args.silent_for,
         list_fields=args.format == "json" or not os.path.isdir(args.paths[0]),
         people=args.people,
-        where=arguments.where(args),
+        where=by_key(args.where),
         watcher=console.Console(),
     )
     problems = [*found.problems, *(_overdue(sender) for sender in found.senders if sender.overdue)]

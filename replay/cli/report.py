@@ -11,7 +11,7 @@ from replay.cli import arguments, console
 from replay.errors import UsageError
 from replay.keys import KEYS
 from replay.output import check_output, open_output
-from replay.render import reports
+from replay.render import findings, reports
 from replay.rollup.fields import Row
 from replay.rollup.health import Health
 from replay.rollup.listing import LASTING_ID, short_ids
@@ -60,7 +60,7 @@ def run(args: Namespace) -> int:
     by = parse_keys(",".join(args.by)) if args.by else () if args.errors or args.waste else ("day",)
     if args.user and "user" not in by:
         console.tell("--user labels sessions. To pick one user's, use --where user=NAME.")
-    args.where += [(key, name) for key in FILTER_KEYS for name in getattr(args, key) or ()]
+    args.where += [f"{key}={name}" for key in FILTER_KEYS for name in getattr(args, key) or ()]
     with api.reporting(
         *args.paths, **arguments.prices(args), **arguments.options(args)
     ) as reporter:
@@ -108,9 +108,9 @@ def _rendered(
 def _table(result: Usage | Health | Waste, reporter: Reporter, args: Namespace) -> str:
     width = None if args.output else console.width()
     if isinstance(result, Health):
-        return reports.health_tables(result, width)
+        return findings.health_tables(result, width)
     if isinstance(result, Waste):
-        return reports.waste_tables(result, _opener(reporter, args), width)
+        return findings.waste_tables(result, _opener(reporter, args), width)
     return reports.usage_table(result, width) if result.rows else ""
 
 

@@ -1,24 +1,15 @@
-import os
 import re
 import shlex
-import subprocess
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
-from pathlib import Path
 
 from replay.agents import AGENTS
-from replay.agents.folders import Places, usual_places
 from replay.cli import arguments, console
 from replay.config import Config
-from replay.deliver import backends
-from replay.errors import ReplayError, UsageError
-from replay.runtime import disk, leftovers
-from replay.schedule import nightly, schedulers
-from replay.schedule.checkup import installed_jobs
-from replay.schedule.nightly import NightlyJob
-from replay.selection import Selection
-from replay.sources.discovery import MARKER, Listing, is_url, resolved, without_credentials
-from replay.teams.attribution import NO_USER, Where, require_known
+from replay.errors import ReplayError
+from replay.runtime import leftovers
+from replay.schedule import installing, nightly, schedulers
+from replay.schedule.task import Task
+from replay.teams.attribution import NO_USER
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,18 +55,15 @@ def run(args: Namespace) -> int:
     config = Config()
     leftovers.sweep_home(config.home)
     if args.remove:
-        for found in installed_jobs(config, []):
-            if found.job.name == args.name:  # it may be in another REPLAY_HOME
-                found.job.file.unlink()
-        removed = " and ".join(schedulers.remove_all(config, args.name))
-        (config.home / f"exported-{args.name}.json").unlink(missing_ok=True)
-        for is_printed in (False, True):
-            nightly.settings_file(config, args.name, is_printed).unlink(missing_ok=True)
+        removed = " and ".join(installing.remove(config, args.name))
         print(f"Removed the {args.name} job from {removed}" if removed else "No job was installed")
         return 0
     if args.run:
-        return _run_now(config, args.name)
-    job, candidates = _job(config, args), schedulers.candidates(config, args.kind)
+        return installing.run_now(config, args.name)
+    task = Task._make(getattr(args, flag) for flag in Task._fields)
+    file = nightly.settings_file(config, args.name, is_printed=not args.install)
+    job = installing.new_job(config, task, file, args.hour)
+    candidates = schedulers.candidates(config, args.kind)
     obstacles = {scheduler: scheduler.obstacle() for scheduler in candidates}
     scheduler = min(candidates, key=lambda scheduler: obstacles[scheduler] is not None)
     text = scheduler.text(job)
@@ -89,109 +77,12 @@ def run(args: Namespace) -> int:
             " the command above run daily with this shell's variables."
         )
     else:
-        _install(config, job, scheduler)
+        installing.install(config, job, scheduler, console.Console())
     print(text)
     console.tell(
         f"The job's keys and settings are in {job.file}, which only you can read.",
         "Installed." if args.install else "It is not installed: --install does that.",
     )
-    if not (args.user or _has_users(config, job.options.paths)):
+    if not installing.has_users(config, job.parsed):
         console.tell(NO_USER)
     return 0
-
-
-def _has_users(config: Config, paths: list[str]) -> bool:
-    """Whether the job's sessions will have a user.
-
-    Bundles bring their own, and session files under PATHs have none.
-    """
-    if not paths:
-        return bool(config.get("REPLAY_USER"))
-    local = Places([path for path in paths if not is_url(path)])
-    return not any(".jsonl" in file for file in Listing(local, any_name=False, skip="").stamps)
-
-
-def _run_now(config: Config, name: str) -> int:
-    """Runs the installed job once, with as few variables as a scheduler would give it."""
-    jobs = [found.job for found in installed_jobs(config, []) if found.job.name == name]
-    if not (jobs and jobs[0].python):
-        raise UsageError(f"no {name} job is installed")
-    command = [word for word in jobs[0].command if word != "--quiet"]
-    return subprocess.run(
-        command, env={"PATH": os.defpath, "HOME": str(config.user_home)}
-    ).returncode
-
-
-def _job(config: Config, args: Namespace) -> NightlyJob:
-    Selection.parse(config, args.since)
-    (where := Where(config, arguments.where(args))).require_whole_sessions()
-    if not args.paths:
-        require_known(where.names, config.labels)
-    paths = [resolved(config.expanded(path)) for path in args.paths]
-    flags = {name: getattr(args, name) for name in ("since", "agent", "user")}
-    if args.output:
-        target = config.expanded(args.output)
-        if not (is_url(target) or os.path.isdir(target)):
-            raise UsageError(f"{target}: no such folder")
-        flags["output"] = (
-            re.sub(r"/*(?=\?|$)", "/", without_credentials(target), count=1)
-            if is_url(target)
-            else os.path.abspath(target)
-        )
-        task, variables = ["export", *paths], []
-    else:
-        (backend := backends.configured(args.to, config)).require_complete()
-        flags |= {"destination": args.destination, "traces": args.traces}
-        task, variables = ["upload", *paths, "--to", args.to], [backend.variables]
-    task += [f"--{name}={value}" for name, value in flags.items() if value]
-    task += [f"--where={key}={value}" for key, value in args.where]
-    task += ["--with-content"] * args.with_content
-    variables += [nightly.STORAGE_VARIABLES] * any(map(is_url, [*paths, args.output or ""]))
-    file = nightly.settings_file(config, args.name, is_printed=not args.install)
-    sources = paths or usual_places(config, ()).roots
-    return NightlyJob.of(config, file, task, args.hour, variables, sources)
-
-
-def _install(config: Config, job: NightlyJob, scheduler: schedulers.Scheduler) -> None:
-    """Tries the destination, saves the settings, and schedules the job.
-
-    A job that was there before stays as it was if this fails.
-    """
-    try:
-        question = _try_destination(job)
-    except ReplayError as error:
-        raise type(error)(f"{error}\nNothing was installed, and no keys were saved.") from None
-    if (folder := job.options.output) and not is_url(folder):
-        job = job._replace(folders=[*job.folders, folder])
-    earlier = [found.job.task for found in installed_jobs(config, []) if found.job.name == job.name]
-    scheduler.install(job)
-    job.save()
-    if earlier and earlier[0] != job.task:
-        console.tell(f"It replaces `{shlex.join(earlier[0])}`. With --name, a job keeps the other.")
-    schedulers.remove_all(config, job.name, but=scheduler)
-    if question:
-        console.tell(f"The job will stop and ask until you have uploaded by hand: {question}.")
-    if caveat := scheduler.caveat():
-        console.tell(f"Note that {caveat}.")
-
-
-def _try_destination(job: NightlyJob) -> str | None:
-    """Probes the backend with the job's own settings, and not the shell's."""
-    config, options = job.config, job.options
-    if not options.output:
-        from replay.deliver.probe import probe
-
-        backend = backends.configured(options.to, config)
-        return probe(config, backend, options.destination, console.Console())
-    if is_url(options.output):
-        from replay.runtime import remote
-
-        with leftovers.scratch_folder(disk.private_folder(config.home)) as scratch:
-            (marker := scratch / MARKER).touch()
-            remote.put(marker, remote.below(options.output, MARKER))
-    elif os.access(options.output, os.W_OK):
-        with suppress(FileExistsError):  # it may be a colleague's
-            Path(options.output, MARKER).touch(exist_ok=False)
-    else:
-        raise ReplayError(f"{options.output} cannot be written to")
-    return None

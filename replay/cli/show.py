@@ -102,9 +102,8 @@ def _write_page(tree: "Tree", paths: list[str], args: Namespace) -> None:
 def _session_in(reporter: "Reporter", file: str) -> str:
     """The session that a file holds, or the last active of several."""
     path = os.path.abspath(file)
-    own = {
-        trace for source in reporter.job.store.sources() if source[0] == path for trace in source[3]
-    }
+    sources = (source for source in reporter.job.store.sources() if source.path == path)
+    own = {trace for source in sources for trace in source.traces}
     listed = (row["trace_id"] for row in reporter.listing().rows)
     if not (found := next((trace for trace in (*listed, *sorted(own)) if trace in own), None)):
         raise UsageError(f"{file} holds no session")

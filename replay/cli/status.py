@@ -5,6 +5,7 @@ from typing import Any
 from replay.cli import arguments, console
 from replay.config import Config
 from replay.render.text import in_units, name, pairs, plural
+from replay.schedule.task import Task
 
 Lines = Iterator[tuple[str, str]]
 
@@ -22,9 +23,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from replay.status import Asked, status
+    from replay.status import status
 
-    found = status(Config(), Asked(args.to, args.destination, args.traces), _Bars())
+    asked = Task(to=args.to, destination=args.destination, traces=args.traces)
+    found = status(Config(), asked, _Bars())
     if args.format == "json":
         print(console.as_json(found))
     else:

@@ -5,6 +5,7 @@ from replay.cli import console
 from replay.cli.install import add_arguments, for_each_slot
 from replay.config import Config
 from replay.recorder.install import uninstall
+from replay.schedule.nightly import settings_files
 
 __all__ = ["add_arguments", "run"]
 
@@ -15,7 +16,7 @@ def run(args: Namespace) -> int:
     code = for_each_slot(
         config, agents, args.project, lambda slot: "removed" if uninstall(slot) else "nothing at"
     )
-    if saved := sorted(map(str, config.home.glob("nightly*.json"))):
+    if saved := [*map(str, settings_files(config))]:
         console.tell(
             f"A nightly job may still upload, and its keys are in {' and '.join(saved)}."
             " `replay schedule --remove` takes both away."

@@ -8,8 +8,9 @@ import polars as pl
 
 from replay.model import spans as table
 from replay.model import summaries
-from replay.model.columns import looked_up
+from replay.model.columns import is_row_among, looked_up
 from replay.model.summaries import is_summary, own_pool, pool_among
+from replay.model.versions import SPANS_WITH_WHOLE_SUMMARIES
 
 col = pl.col
 
@@ -45,7 +46,7 @@ def _is_among(spans: pl.DataFrame, calls: pl.DataFrame) -> pl.Expr:
     theirs = theirs.select("fingerprint", other=pl.coalesce("response", "own"))
     may_be_one = (col("response") == col("other")).fill_null(True)
     same = ours.join(theirs, on="fingerprint").filter(may_be_one)
-    return pl.int_range(pl.len(), dtype=pl.UInt32).is_in(same["index"].implode())
+    return is_row_among(same["index"])
 
 
 def _is_in_a_whole_summary(calls: pl.DataFrame) -> pl.Expr:
@@ -53,7 +54,8 @@ def _is_in_a_whole_summary(calls: pl.DataFrame) -> pl.Expr:
 
     Those rules sent every summary whole, with no known call taken out.
     """
-    return col("summed_at").is_in(calls.filter(rules=1)["called"].implode()).fill_null(False)
+    sent_whole = calls.filter(rules=SPANS_WITH_WHOLE_SUMMARIES)["called"]
+    return col("summed_at").is_in(sent_whole.implode()).fill_null(False)
 
 
 def _is_withdrawn(spans: pl.DataFrame, delivered: pl.DataFrame) -> pl.Expr:

@@ -32,6 +32,7 @@ class Export(NamedTuple):
     intake: Intake
     #: The path or URL that was written.
     file: str
+    format: str
     sessions: int
     spans: int
     held_back: int
@@ -41,7 +42,7 @@ class Export(NamedTuple):
     is_anonymous: bool
 
 
-def export(job: Job, target: str, form: str, traces: str | None, settle: float) -> Export:
+def export(job: Job, target: str, *, form: str, traces: str | None, settle: float) -> Export:
     """Writes the sessions' final spans to `target`, as a bundle, OTLP JSON or flat Parquet.
 
     `traces` applies to OTLP JSON only: a bundle holds the spans table, from which an upload makes
@@ -53,7 +54,7 @@ def export(job: Job, target: str, form: str, traces: str | None, settle: float) 
         for batch in outgoing(job, job.families(), settle, "Exporting"):
             spans, columns = with_live_extension(batch.spans, stays), [*COLUMNS]
             if form == "otlp-json":
-                spans = shaped(spans, NOTHING_SENT, traces == "prompt")
+                spans = shaped(spans, NOTHING_SENT, by_prompt=traces == "prompt")
                 counts["roots"] += spans.select((~table.is_sendable).sum()).item()
                 columns += table.VIEW_SCHEMA
             final = spans.filter("final").select(columns)
@@ -76,9 +77,10 @@ def export(job: Job, target: str, form: str, traces: str | None, settle: float) 
         written = publish(draft, target, *name)
     return Export(
         job.intake,
-        written,
-        manifest.sessions,
-        manifest.spans - counts["roots"],
+        file=written,
+        format=form,
+        sessions=manifest.sessions,
+        spans=manifest.spans - counts["roots"],
         held_back=counts["held"],
         excluded_sessions=counts["excluded"],
         content=manifest.content,
@@ -87,7 +89,7 @@ def export(job: Job, target: str, form: str, traces: str | None, settle: float) 
 
 
 def _json_lines(job: Job, parts: Iterable[pl.DataFrame]) -> Iterator[bytes]:
-    encoder = Encoder(True, project_resource(job.config), {})
+    encoder = Encoder(project_resource(job.config), of_calls={}, as_json=True)
     for rest in encoder.encoded((part.filter(table.is_sendable) for part in parts), job.workers):
         while rest.height:
             yield encoder.body(line := first_request(rest, LINE_BYTES)) + b"\n"

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT = 3
 #: `covers` is set for a root alone, and `again` for a span that was sent before. Entries of
-#: format 1 lack the second line, and those of format 2 its last column.
+#: format 1 lack `rules` and all after it, and those of format 2 lack `prompt_trace_id`.
 COLUMNS = (
     *("trace_id", "span_id", "start", "called", "fingerprint", "digest", "covers", "again"),
     *("rules", "tokens", "response", "pool", "stands_for", "prompt_trace_id"),
@@ -86,15 +86,16 @@ DELIVERED = State.DOUBT, State.ACCEPTED, State.STORED, State.SET_ASIDE
 
 
 class Request(NamedTuple):
-    id: int
     state: State
+    #: 0 until it is entered.
+    id: int = 0
     #: When it ended, or 0 if its spans were found and not sent.
-    at: float
-    spans: int
+    at: float = 0
+    spans: int = 0
     #: How often its spans have been sent, leaving out doubts that were read and not found.
-    attempts: int
+    attempts: int = 0
     #: For how many seconds after `at` it may yet arrive.
-    on_its_way: float
+    on_its_way: float = 0
 
 
 class Complete(NamedTuple):
@@ -199,7 +200,10 @@ class Ledger:
         """Enters a request that is about to be made, and returns its id."""
         row = _Row.of(spans)
         with self._writing(durable=True) as db:
-            return row.write(db, None, State.DOUBT, time.time(), attempts, on_its_way)
+            request = Request(
+                state=State.DOUBT, at=time.time(), attempts=attempts, on_its_way=on_its_way
+            )
+            return row.insert(db, request)
 
     def conclude(
         self, request: int, state: State, note: str | None = None, on_its_way: float = 0
@@ -208,7 +212,7 @@ class Ledger:
             update = "UPDATE requests SET state = ?, at = ?, note = ?, on_its_way = ? WHERE id = ?"
             db.execute(update, [state, time.time(), note, on_its_way, request])
 
-    def forget(self, request: int) -> None:
+    def withdraw(self, request: int) -> None:
         """Deletes a request that cannot have stored anything. Its id is never used again."""
         with self._writing() as db:
             db.execute("DELETE FROM requests WHERE id = ?", [request])
@@ -218,7 +222,7 @@ class Ledger:
         """Enters spans that no request of ours has stored."""
         with self._writing() as db:
             for state, spans in parts:
-                _Row.of(spans).write(db, None, state, note=note)
+                _Row.of(spans).insert(db, Request(state=state), note)
 
     def move(self, requests: Iterable[Request], note: str | None = None) -> None:
         """Saves each request's `state` and `attempts`."""
@@ -234,20 +238,19 @@ class Ledger:
 
     def split(self, request: Request, found: "pl.DataFrame", rest: "pl.DataFrame") -> Request:
         """Marks some of its spans as stored, and returns a request like it for the rest."""
-        facts = request.at, request.attempts, request.on_its_way
         with self._writing() as db:
-            _Row.of(found).write(db, request.id, State.STORED, *facts)
-            number = _Row.of(rest).write(db, None, request.state, *facts, note="partly stored")
+            _Row.of(found).replace(db, request._replace(state=State.STORED))
+            number = _Row.of(rest).insert(db, request, "partly stored")
         return request._replace(id=number, spans=rest.height)
 
-    def take_over(self, other: "Ledger", since: float, lag: float, is_trusted: bool) -> None:
+    def take_over(self, other: "Ledger", since: float, lag: float, *, is_trusted: bool) -> None:
         """Enters another ledger's deliveries. Unless trusted, they are only to be looked for."""
         with self._writing() as db:
             for request in other.requests(*DELIVERED, since=since):
                 if not is_trusted:
                     request = request._replace(state=State.ACCEPTED, attempts=0)
-                facts = request.state, request.at, request.attempts, max(request.on_its_way, lag)
-                _Row.of(other.spans_of(request.id)).write(db, None, *facts, note="taken over")
+                request = request._replace(on_its_way=max(request.on_its_way, lag))
+                _Row.of(other.spans_of(request.id)).insert(db, request, "taken over")
 
     def distrust(self, up_to: int, on_its_way: float) -> None:
         """Marks what is recorded as to be read back again, as it may be another project's.
@@ -266,16 +269,24 @@ class Ledger:
 
     def requests(self, *states: State, since: float = 0) -> list[Request]:
         rows = self._query(
-            "SELECT id, state, at, count, attempts, on_its_way FROM requests"
+            "SELECT state, id, at, count, attempts, on_its_way FROM requests"
             " WHERE state IN (SELECT value FROM json_each(?)) AND at >= ? ORDER BY id",
             json.dumps(states),
             since,
         )
-        return [Request(number, State(state), *rest) for number, state, *rest in rows]
+        return [Request(State(state), *rest) for state, *rest in rows]
 
     def has_deliveries(self) -> bool:
         select = "SELECT 1 FROM requests WHERE state IN (?, ?, ?) LIMIT 1"
         return bool(self._query(select, State.ACCEPTED, State.STORED, State.SET_ASIDE))
+
+    def dismiss_rejections(self) -> None:
+        """Notes that a person has seen those so far. Their spans stay rejected."""
+        self.remember({"dismissed": [request.id for request in self.requests(State.REJECTED)]})
+
+    def has_undismissed_rejections(self) -> bool:
+        dismissed = set(self.facts().get("dismissed", ()))
+        return any(request.id not in dismissed for request in self.requests(State.REJECTED))
 
     def spans_in(self, state: State) -> int:
         return int(self._query("SELECT TOTAL(count) FROM requests WHERE state = ?", state)[0][0])
@@ -368,7 +379,8 @@ class _Row(NamedTuple):
     blob: bytes
     traces: list[str]
     pools: list[str]
-    extent: tuple[object, ...]
+    #: Its `count`, `first_call` and `last_call`.
+    extent: dict[str, object]
 
     @classmethod
     def of(cls, spans: "pl.DataFrame") -> "_Row":
@@ -378,26 +390,30 @@ class _Row(NamedTuple):
         blob = (
             spans[list(COLUMNS)].write_ipc(None, compression="lz4", compat_level=plain).getvalue()
         )
-        extent = spans.height, spans["called"].min(), spans["called"].max()
+        calls = spans["called"]
+        extent: dict[str, object] = {
+            "count": len(calls),
+            "first_call": calls.min(),
+            "last_call": calls.max(),
+        }
         return cls(blob, spans["trace_id"].unique().to_list(), _pools(spans), extent)
 
-    def write(
-        self,
-        db: sqlite3.Connection,
-        request: int | None,
-        state: State,
-        at: float = 0,
-        attempts: int = 0,
-        on_its_way: float = 0,
-        note: str | None = None,
-    ) -> int:
-        values = [request, state, at, note, *self.extent, attempts, on_its_way]
-        request = db.execute(f"REPLACE INTO requests VALUES (?{', ?' * 8})", values).lastrowid or 0
-        checksum = zlib.crc32(self.blob)
-        db.execute("REPLACE INTO blobs VALUES (?, ?, ?)", [request, checksum, self.blob])
-        db.executemany("REPLACE INTO traces VALUES (?, ?)", [(t, request) for t in self.traces])
-        db.executemany("REPLACE INTO pools VALUES (?, ?)", [(p, request) for p in self.pools])
-        return request
+    def insert(self, db: sqlite3.Connection, request: Request, note: str | None = None) -> int:
+        """Writes a new request that is like the given one, and returns its id."""
+        return self.replace(db, request._replace(id=0), note)
+
+    def replace(self, db: sqlite3.Connection, request: Request, note: str | None = None) -> int:
+        number = db.execute(
+            "REPLACE INTO requests VALUES (NULLIF(:id, 0), :state, :at, :note,"
+            " :count, :first_call, :last_call, :attempts, :on_its_way)",
+            {**request._asdict(), **self.extent, "note": note},
+        ).lastrowid
+        db.execute(
+            "REPLACE INTO blobs VALUES (?, ?, ?)", [number, zlib.crc32(self.blob), self.blob]
+        )
+        db.executemany("REPLACE INTO traces VALUES (?, ?)", [(t, number) for t in self.traces])
+        db.executemany("REPLACE INTO pools VALUES (?, ?)", [(p, number) for p in self.pools])
+        return number or 0
 
 
 def _pools(spans: "pl.DataFrame") -> list[str]:

@@ -3,19 +3,16 @@
 It gives its spans random ids, so uploading what it has traced would count that twice.
 """
 
-import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from replay.agents import AGENTS
 from replay.agents.folders import agent_folders
 from replay.config import Config
-from replay.errors import ReplayError
-from replay.runtime import disk
+from replay.runtime.saved import Saved
 
-FORMAT = 1
 EXTENSION = "futureagi-otlp.ts"
 
 
@@ -35,20 +32,31 @@ def live_stays(config: Config, projects: Iterable[str]) -> list[Stay]:
 
     The result is saved, as the extension may be gone by the time its sessions are sent.
     """
-    file = config.home / "live-extension.json"
-    try:
-        known = [Stay(*stay) for stay in json.loads(file.read_bytes())["stays"]]
-    except FileNotFoundError:
-        known = []
-    except (ValueError, KeyError, TypeError):
-        raise ReplayError(f"{file} is damaged. Delete it to forget past live tracing") from None
-    stays = [_ended_if_gone(stay) for stay in known]
-    ongoing = {(stay.path, stay.agent) for stay in stays if stay.until is None}
-    stays += [stay for stay in _installed(config, projects) if stay[:2] not in ongoing]
-    if stays != known:
-        disk.private_folder(config.home)
-        disk.write(file, json.dumps({"format": FORMAT, "stays": stays}, indent=1).encode())
-    return stays
+    installed = [*_installed(config, projects)]
+
+    def updated(known: list[Stay]) -> list[Stay]:
+        stays = [*map(_ended_if_gone, known)]
+        ongoing = {(stay.path, stay.agent) for stay in stays if stay.until is None}
+        return stays + [stay for stay in installed if (stay.path, stay.agent) not in ongoing]
+
+    return _saved_stays(config).change(updated)
+
+
+def forget_stays(config: Config, projects: Container[str | None]) -> None:
+    """Drops the stays in these projects' own folders, as they name the projects."""
+    _saved_stays(config).change(
+        lambda stays: [stay for stay in stays if not (stay.project and stay.project in projects)]
+    )
+
+
+def _saved_stays(config: Config) -> Saved[list[Stay]]:
+    return Saved(
+        config.home / "live-extension.json",
+        parse=lambda saved: [*map(Stay._make, saved["stays"])],
+        fields=lambda stays: {"stays": stays},
+        empty={"stays": []},
+        loss="past live tracing is not known",
+    )
 
 
 def _installed(config: Config, projects: Iterable[str]) -> Iterator[Stay]:

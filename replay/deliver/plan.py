@@ -10,7 +10,8 @@ from replay.deliver.ledger import COLUMNS, DELIVERED, State
 from replay.deliver.live import Stay
 from replay.model import ids
 from replay.model import spans as table
-from replay.model.columns import looked_up
+from replay.model.columns import is_row_among, looked_up
+from replay.model.versions import SPANS_WITH_WHOLE_SUMMARIES
 from replay.selection import END_OF_TIME
 
 col = pl.col
@@ -44,7 +45,7 @@ def with_ledger_columns(spans: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def forgetting(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
+def made_due(history: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
     """Makes the history's entries that match `which` due again, except those left to live.
 
     They are not removed, since a root's first start must not be lost.
@@ -110,7 +111,7 @@ def standing(history: pl.DataFrame) -> pl.DataFrame:
         return delivered
     both = delivered.with_row_index().join(missed, on="span_id")
     void = both.filter(col("at") > col("request"), covers >= col("least"))["index"]
-    return delivered.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(void.implode()))
+    return delivered.filter(~is_row_among(void))
 
 
 def bearing_on(spans: pl.DataFrame, entries: pl.DataFrame) -> pl.DataFrame:
@@ -184,7 +185,11 @@ def adopted(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
 
 
 def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
-    """Summaries that the backend has with more tokens than ours, entered as sent whole."""
+    """Ledger entries for the summaries that the backend has with more tokens than ours.
+
+    They are entered as the old rules entered a summary, which they always sent whole. So `counted`
+    takes the calls that they cover as sent.
+    """
     covered = spans.filter(col("summed_at").is_not_null()).unique("summed_at")
     ours = spans.select("span_id", left="tokens")
     larger = stored.join(ours, on="span_id", how="left").filter(
@@ -195,8 +200,11 @@ def _whole_summaries(spans: pl.DataFrame, stored: pl.DataFrame) -> pl.DataFrame:
         .drop("trace_id", "span_id", "start")
         .join(larger.drop("tokens"), left_on="summed_at", right_on="start")
         .with_columns(
-            pl.when(False).then(col("response", "pool", "stands_for")),
-            rules=pl.lit(1, pl.Int64),
+            *(
+                pl.lit(None, covered.schema[name]).alias(name)
+                for name in ("response", "pool", "stands_for")
+            ),
+            rules=pl.lit(SPANS_WITH_WHOLE_SUMMARIES, pl.Int64),
             start="summed_at",
             called="summed_at",
             fingerprint=pl.lit(0, pl.UInt64),

@@ -61,7 +61,7 @@ class Planner:
         spans, history = self._with_history(spans)
         sent = plan.standing(history)
         if resend:
-            history = plan.forgetting(history, col("request") <= self._earlier)
+            history = plan.made_due(history, col("request") <= self._earlier)
         due = in_state(State.DUE) & ~is_grown_root
         spans, planned, reading = self._read(spans, history, sent, due)
         planned = self._with_findings(spans, planned, history, reading.stored, adopt=not resend)
@@ -88,7 +88,7 @@ class Planner:
         if repair and (lost := claimed.filter(is_missing)).height:
             self._ledger.enter((State.DUE, part) for part in lost.partition_by("trace_id"))
             self._ledger.mark_none_complete()
-        history = plan.forgetting(history, is_missing)
+        history = plan.made_due(history, is_missing)
         planned = self._with_states(spans, history)
         planned = self._with_findings(spans, planned, history, reading.stored)
         listed = among("span_id", reading.stored)

@@ -25,7 +25,7 @@ def probe(config: Config, backend: Backend, name: str | None, watcher: Watcher) 
     with Destination(config, backend, options, watcher) as destination:
         is_found = destination.knows_project and destination.reader.find_project()
         if is_found or not backend.sends_by_project_id:
-            body = Encoder(backend.content_type == JSON, backend.resource, {}).empty_body()
+            body = Encoder(backend.resource, {}, as_json=backend.content_type == JSON).empty_body()
 
             def attempt() -> None:
                 with suppress(Refused):  # some call an empty request invalid, once they know us

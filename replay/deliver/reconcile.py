@@ -92,8 +92,10 @@ def _as_missing(destination: Destination, request: Request) -> Request:
         and request.attempts
         and (destination.ledger.spans_of(request.id)["start"] < since).any()
     ):
-        return request._replace(state=State.SET_ASIDE)  # too old to be listed, if it did
-    return request._replace(state=State.DUE, attempts=min(max(request.attempts - 1, 0), 1))
+        # The backend does not list spans this old, so their absence shows nothing.
+        return request._replace(state=State.SET_ASIDE)
+    earlier_attempts = max(request.attempts - 1, 0)
+    return request._replace(state=State.DUE, attempts=min(earlier_attempts, MAX_ATTEMPTS - 1))
 
 
 def _sorted_by_reading(

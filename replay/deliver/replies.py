@@ -5,6 +5,8 @@ from typing import NamedTuple
 from replay.errors import ReplayError, TryLater
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
+#: The log of runs keeps only text, and is searched for this.
+KEYS_REFUSED = "the keys were refused"
 
 
 class Reply(NamedTuple):

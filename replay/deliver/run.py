@@ -17,7 +17,7 @@ from replay.deliver.progress import Progress
 from replay.deliver.reconcile import reconcile
 from replay.deliver.result import UploadResult
 from replay.deliver.select import outgoing
-from replay.deliver.send import Sender, first_trace
+from replay.deliver.send import SpanSender, first_trace
 from replay.errors import ReplayError, TryLater
 from replay.job import Job
 from replay.model import spans as table
@@ -26,7 +26,7 @@ from replay.selection import DAY_MS
 from replay.teams.attribution import NO_USER
 
 
-class Run:
+class UploadRun:
     def __init__(self, job: Job, destination: Destination, progress: Progress) -> None:
         self._job, self._destination, self._progress = job, destination, progress
         self._backend, self._ledger = destination.backend, destination.ledger
@@ -40,7 +40,7 @@ class Run:
         self._found: Counter[State] = Counter()
         #: The sessions that each other project of the backend holds.
         self._elsewhere: dict[str, set[str]] = {}
-        self.sender = Sender(job, destination, progress.moved)
+        self.sender = SpanSender(job, destination, progress.moved)
 
     def upload(self) -> UploadResult:
         fields: list[Field] = []
@@ -149,6 +149,7 @@ class Run:
         ledger, choice = self._ledger, self._options.set_aside
         if choice == "dismiss":
             ledger.move(r._replace(state=State.ACCEPTED) for r in ledger.requests(State.SET_ASIDE))
+            ledger.dismiss_rejections()
         elif choice:
             waiting = ledger.requests(State.SET_ASIDE, State.REJECTED)
             ledger.move(r._replace(state=State.DUE, attempts=min(r.attempts, 1)) for r in waiting)

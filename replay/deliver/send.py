@@ -27,7 +27,7 @@ MAX_REFUSALS_TO_SPLIT = 64
 MAX_REFUSALS_IN_A_ROW = 256
 
 
-class Sender:
+class SpanSender:
     """Sends spans to one destination, with retries, and records each outcome in the ledger.
 
     `on_outcome` is called with the spans of a request, and the state they are now in.
@@ -40,7 +40,7 @@ class Sender:
         self._backend, self._ledger = backend, ledger = destination.backend, destination.ledger
         self._client = destination.client
         self._encoder = Encoder(
-            backend.content_type == JSON, backend.resource, backend.call_attributes()
+            backend.resource, backend.call_attributes(), as_json=backend.content_type == JSON
         )
         self._window, self._pacer = Window(backend), None
         if backend.pace:
@@ -223,7 +223,7 @@ class Sender:
             self._count_doubt(request, load, doubt)
             raise
         except ReplayError:
-            self._ledger.forget(number)
+            self._ledger.withdraw(number)
             raise
         self._ledger.conclude(number, State.ACCEPTED)
         self._count_accepted(request, load, began, rejection)

@@ -20,10 +20,10 @@ def upload(job: Job, backend: Backend, options: UploadOptions) -> UploadResult:
         except ReplayError as error:
             return progress.result().ended_by(error)
 
-        from replay.deliver.run import Run
+        from replay.deliver.run import UploadRun
 
         with nullcontext() if options.dry_run else destination.ledger.exclusive():
-            return Run(job, destination, progress).upload()
+            return UploadRun(job, destination, progress).upload()
 
 
 def _has_work(destination: Destination, progress: Progress) -> bool:

@@ -12,7 +12,7 @@ from replay.deliver.ledger import DELIVERED, State
 from replay.deliver.options import UploadOptions
 from replay.deliver.plan import in_state
 from replay.deliver.progress import Progress
-from replay.deliver.run import Run
+from replay.deliver.run import UploadRun
 from replay.deliver.select import outgoing
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import Job
@@ -59,7 +59,7 @@ def verify(job: Job, backend: Backend, options: UploadOptions, repair: bool) -> 
 class _Check:
     def __init__(self, job: Job, destination: Destination, repair: bool) -> None:
         self._job, self._destination, self._repair = job, destination, repair
-        self._run = Run(job, destination, Progress(job, destination))
+        self._run = UploadRun(job, destination, Progress(job, destination))
         self._counts: Counter[str] = Counter()
         self._gaps: list[Gap] = []
 
@@ -74,8 +74,9 @@ class _Check:
             error = stopped
         error = error or self._destination.reader.failure
         repaired = sender.accepted - sender.partly_rejected
-        problems += [*self._run.problems(), *([str(error)] if error else [])]
-        failed = counts["missing"] > repaired or bool(intake.problems)
+        problems += self._run.problems()
+        failed = counts["missing"] > repaired or bool(intake.problems or problems)
+        problems += [str(error)] if error else []
         return Verification(
             destination=str(self._destination.backend),
             intake=intake,
@@ -148,5 +149,6 @@ class _Check:
             totals = sessions.drop("session_id", "trace_id").sum().row(0, named=True)
             self._counts.update(totals, sessions=sessions.height)
             gaps = sessions.filter(pl.col("missing") + pl.col("unknown") > 0)
-            self._gaps += [Gap(*row[: len(Gap._fields)]) for row in gaps.iter_rows()]
+            gaps = gaps.rename({"session_id": "session"})
+            self._gaps += [Gap._make(row) for row in gaps.select(Gap._fields).iter_rows()]
             yield self._run.sendable(spans.filter(due))

@@ -44,6 +44,10 @@ def of_row(table: pl.DataFrame, column: str, row: str | pl.Expr) -> pl.Expr:
     return pl.lit(table[column]).gather(pl.col(row) if isinstance(row, str) else row).alias(column)
 
 
+def is_row_among(numbers: pl.Series) -> pl.Expr:
+    return pl.int_range(pl.len(), dtype=ROW).is_in(numbers.implode())
+
+
 def earlier_alike(rows: pl.DataFrame, *keys: str) -> pl.Series:
     """For each row, how many rows before it have the same keys.
 

@@ -16,7 +16,7 @@ from replay.runtime.workers import Workers
 class Encoder:
     """Encodes spans as OTLP protobuf or JSON. A request is a slice of what `encoded` yields."""
 
-    def __init__(self, as_json: bool, resource: Mapping[str, str], of_calls: Attributes) -> None:
+    def __init__(self, resource: Mapping[str, str], of_calls: Attributes, *, as_json: bool) -> None:
         self._as_json, self._encoding, self._of_calls = as_json, _encoding(as_json), of_calls
         self._envelopes = {
             name: self._encoding.envelope({"service.name": agent.service, **resource}, "replay")

@@ -1,18 +1,16 @@
 """The folders whose sessions are never sent: those in `exclude`, and their git worktrees."""
 
-import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from replay.config import Config
-from replay.errors import ReplayError
-from replay.runtime import disk, git
+from replay.runtime import git
+from replay.runtime.saved import Saved
 
-FORMAT = 1
 #: Begins a folder that is known only by the name of its sessions' folder, dashes for slashes.
 DASHED = "?"
 #: Stands for the folder of an ancestor that was excluded when it was forgotten.
@@ -112,48 +110,30 @@ class Worktrees:
     """Remembers which working directories lay in a worktree, as those are soon deleted."""
 
     def __init__(self, config: Config) -> None:
-        self._file = config.home / "worktrees.json"
-        self.checkouts = self._load()
-
-    def _load(self) -> dict[str, list[str]]:
-        """Reads the saved `checkouts`.
-
-        They map a working directory to the same folder in every main checkout that it has belonged
-        to.
-        """
-        try:
-            return dict(json.loads(self._file.read_bytes())["checkouts"])
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError):
-            raise ReplayError(
-                f"{self._file} is damaged. If you delete it, `exclude` misses deleted worktrees"
-            ) from None
+        #: Maps a working directory to the same folder in each main checkout that it was part of.
+        self.checkouts = (saved := _saved_checkouts(config)).load()
+        self._change = saved.change
 
     def learn(self, working_directories: Iterable[str]) -> None:
-        found = ((cwd, _in_main_checkout(cwd)) for cwd in working_directories)
-        new = [
-            (cwd, main) for cwd, main in found if main and main not in self.checkouts.get(cwd, ())
-        ]
-        if new:
-            with self._changing():
-                for cwd, main in new:
-                    self.checkouts[cwd] = sorted({*self.checkouts.get(cwd, ()), main})
+        found = {cwd: main for cwd in working_directories if (main := _in_main_checkout(cwd))}
+        self.checkouts = self._change(
+            lambda known: known | {cwd: sorted({*known.get(cwd, ()), found[cwd]}) for cwd in found}
+        )
 
-    def forget(self, working_directories: Collection[str | None]) -> None:
-        if self.checkouts.keys() & working_directories:
-            with self._changing():
-                for cwd in self.checkouts.keys() & working_directories:
-                    del self.checkouts[cwd]
+    def forget(self, working_directories: Container[str | None]) -> None:
+        self.checkouts = self._change(
+            lambda known: {cwd: known[cwd] for cwd in known if cwd not in working_directories}
+        )
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Reloads, and then saves, under a lock, so that what another run has learnt is kept."""
-        with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
-            self.checkouts = self._load()
-            yield
-            saved = {"format": FORMAT, "checkouts": self.checkouts}
-            disk.write(self._file, json.dumps(saved, indent=1).encode())
+
+def _saved_checkouts(config: Config) -> Saved[dict[str, list[str]]]:
+    return Saved(
+        config.home / "worktrees.json",
+        parse=lambda saved: dict(saved["checkouts"]),
+        fields=lambda checkouts: {"checkouts": checkouts},
+        empty={"checkouts": {}},
+        loss="`exclude` misses deleted worktrees",
+    )
 
 
 def _in_main_checkout(cwd: str) -> str | None:

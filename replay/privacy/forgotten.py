@@ -1,17 +1,13 @@
 """The sessions that were erased, so that none is read in again. It holds hashes and times alone."""
 
 import hashlib
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replay.errors import ReplayError
 from replay.model.identity import trace_id
-from replay.runtime import disk
+from replay.runtime.saved import Saved
 
-FORMAT = 1
-_NAME = "forgotten.json"
 #: A session's row of the events table.
 Header = dict[str, Any]
 
@@ -42,27 +38,22 @@ class Forgotten(NamedTuple):
 
     @classmethod
     def load(cls, home: Path) -> "Forgotten":
-        try:
-            saved = json.loads((home / _NAME).read_bytes())
-            if saved["format"] > FORMAT:
-                raise ReplayError(f"{home / _NAME} was written by a newer replay. Upgrade this one")
-            return cls(
-                frozenset(saved["sessions"]),
-                frozenset(saved["excluded"]),
-                dict(saved["forks"]),
-                list(map(Stretch._make, saved["stretches"])),
-            )
-        except FileNotFoundError:
-            return cls(frozenset(), frozenset(), {}, [])
-        except (ValueError, KeyError, TypeError):
-            raise ReplayError(
-                f"{home / _NAME} is damaged. If you delete it, forgotten sessions are read in again"
-            ) from None
+        return cls.saved_in(home).load()
 
-    def save(self, home: Path) -> None:
-        saved = json.dumps({"format": FORMAT, **self._asdict()}, default=sorted)
-        disk.write(home / _NAME, saved.encode())
-        disk.sync_folder(home)
+    @classmethod
+    def saved_in(cls, home: Path) -> Saved["Forgotten"]:
+        return Saved(
+            home / "forgotten.json",
+            parse=lambda saved: cls(
+                sessions=frozenset(saved["sessions"]),
+                excluded=frozenset(saved["excluded"]),
+                forks=dict(saved["forks"]),
+                stretches=[*map(Stretch._make, saved["stretches"])],
+            ),
+            fields=cls._asdict,
+            empty=dict.fromkeys(cls._fields, ()),
+            loss="forgotten sessions are read in again",
+        )
 
     @property
     def signature(self) -> str | None:

@@ -11,28 +11,9 @@ import polars as pl
 from replay.model import spans as table
 from replay.model.identity import OPAQUE_ID
 from replay.privacy.gate import Gate
+from replay.privacy.shapes import ID, INVALID_MODEL, INVALID_NAME, INVALID_TOOL, MAX_ID, MODEL, NAME
 
 col = pl.col
-INVALID_TOOL, INVALID_MODEL, INVALID_NAME = (
-    "invalid_tool_name",
-    "invalid_model_name",
-    "invalid_name",
-)
-
-
-def _shape(first: str, others: str, longest: int) -> str:
-    """Builds the regex of a name: word characters, and the given first and other characters.
-
-    The mark of an earlier redaction counts as one letter.
-    """
-    mark, letter = r"\[REDACTED\]", "A-Za-z0-9_"
-    return rf"^(?:{mark}|[{letter}{first}])(?:{mark}|[{letter}{others}]){{0,{longest - 1}}}$"
-
-
-_NAME = _shape("", r".:@+-", 128)
-_MODEL = _shape("@~", r".:@+/\[\]=-", 128)
-_ID = r"^[A-Za-z0-9_][A-Za-z0-9_.:|/+=@#-]*$"
-MAX_ID = 1024
 _PATH = re.compile(r"^(?:/|~/|\.\.?/|arn:|projects/)|\\|:/|\.(?:gguf|safetensors|bin|onnx|pt)$")
 #: A repo or branch. Its owner has chosen to share it, and a folder's name may have spaces.
 _PLACE = r"[^\x00-\x1f\x7f]{1,256}"
@@ -49,7 +30,7 @@ _NO_NAMES = (
 
 #: A gateway may return a whole command line as the tool's name. The store keeps none either.
 safe_tool = (
-    pl.when(col("tool").str.contains(_NAME).not_()).then(pl.lit(INVALID_TOOL)).otherwise("tool")
+    pl.when(col("tool").str.contains(NAME).not_()).then(pl.lit(INVALID_TOOL)).otherwise("tool")
 ).alias("tool")
 
 
@@ -83,12 +64,12 @@ def _gated(spans: pl.DataFrame, name: str, gate: Gate) -> pl.Series | pl.Expr:
     if name in _SESSION_IDS:
         chosen = column.unique().drop_nulls()
         chosen = chosen.filter(~chosen.str.contains(OPAQUE_ID))
-        unfit = [text for text in chosen if _fit(text, _NAME, gate) != text]
+        unfit = [text for text in chosen if _fit(text, NAME, gate) != text]
         return pl.when(col(name).is_in(unfit)).then(_SESSION_IDS[name]).otherwise(name).alias(name)
     if name in _MODELS:
-        return _each(column, lambda text: _fit(last_part(text), _MODEL, gate) or INVALID_MODEL)
+        return _each(column, lambda text: _fit(last_part(text), MODEL, gate) or INVALID_MODEL)
     invalid = INVALID_TOOL if name == "tool" else INVALID_NAME
-    shape = _PLACE if name in ("repo", "branch") else _NAME
+    shape = _PLACE if name in ("repo", "branch") else NAME
     return _each(column, lambda text: _fit(text, shape, gate) or invalid)
 
 
@@ -118,7 +99,7 @@ def _gated_ids(ids: pl.Series, gate: Gate) -> pl.Series:
 
     They are many and all differ, so they are redacted one by one only if any needs it.
     """
-    is_fit = col(ids.name).str.contains(_ID) & (col(ids.name).str.len_bytes() <= MAX_ID)
+    is_fit = col(ids.name).str.contains(ID) & (col(ids.name).str.len_bytes() <= MAX_ID)
     ids = ids.to_frame().select(pl.when(is_fit).then(ids.name)).to_series()
     together = ids.str.join("\n").item()
     return ids if not gate.patterns and gate.name(together) == together else _each(ids, gate.name)

@@ -125,12 +125,14 @@ def _named_values(text: bytes) -> Iterator[Span]:
         assert value
         literal = value[2].rstrip() if value[1] else value[2].rstrip(b",;:)]}.")
         span = value.start(2), value.start(2) + len(literal)
-        if not _is_stand_in(literal) and _is_secret(text, name, literal, bool(value[1]), span[1]):
+        if not _is_stand_in(literal) and _is_secret(
+            name, literal, is_quoted=bool(value[1]), end=span[1]
+        ):
             at = span[1]
             yield span
 
 
-def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool, end: int) -> bool:
+def _is_secret(name: re.Match[bytes], value: bytes, *, is_quoted: bool, end: int) -> bool:
     """Whether a value that follows a secret-like name is a secret.
 
     Plain words count only as a password, or as an environment variable's value. Anything else
@@ -147,11 +149,13 @@ def _is_secret(text: bytes, name: re.Match[bytes], value: bytes, is_quoted: bool
         is_prose = operator in (b"", b"is") and not _LETTER_BY_DIGIT.search(value)
         return not (is_phrase or is_prose) and (is_password or is_variable or len(value) >= 8)
     return is_variable or (
-        is_password and _is_plain_password(text, operator, value, is_quoted, end)
+        is_password and _is_plain_password(name.string, operator, value, quoted=is_quoted, end=end)
     )
 
 
-def _is_plain_password(text: bytes, operator: bytes, words: bytes, quoted: bool, end: int) -> bool:
+def _is_plain_password(
+    text: bytes, operator: bytes, words: bytes, *, quoted: bool, end: int
+) -> bool:
     """Whether plain words after a password's name are its value, and not a type or a label.
 
     They are in `password = "hunter"`, and in YAML's `password: hunter`.

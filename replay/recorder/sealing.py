@@ -1,5 +1,6 @@
 """Turns a journal into a Parquet file of raw events. The recorder runs this module at exit."""
 
+import re
 import sys
 from collections.abc import Callable, Container, Generator
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from replay.config import Config
 from replay.errors import ReplayError, cause
 from replay.privacy.exclusion import Exclusion, Worktrees
 from replay.privacy.forgotten import Forgotten
+from replay.privacy.shapes import INVALID_TOOL, NAME
 from replay.runtime import disk
 from replay.runtime.watcher import Watcher
 from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
@@ -58,7 +60,7 @@ def _writer(journal: Path) -> psutil.Process | None:
     return None
 
 
-def seal(config: Config, journal: Path, keep: bool = True) -> list[int]:
+def seal(config: Config, journal: Path, *, keep: bool = True) -> list[int]:
     """Turns a journal into its Parquet file, and returns the numbers of unreadable lines.
 
     Late events are merged into the file that is already there. Content is dropped unless `keep`.
@@ -75,13 +77,13 @@ def seal(config: Config, journal: Path, keep: bool = True) -> list[int]:
                 with sealed.open("rb") as file:
                     events |= {event.seq: event for event in raw_events.sealed_events(file)}
             if events:
-                _write(config, sealed, [events[seq] for seq in sorted(events)], keep)
+                _write(config, sealed, [events[seq] for seq in sorted(events)], keep=keep)
             if journal.stat().st_size == size:
                 journal.unlink()
     return sorted(set(torn))
 
 
-def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -> None:
+def _write(config: Config, sealed: Path, events: list["RawEvent"], *, keep: bool) -> None:
     """Writes the events to a sealed recording, redacted.
 
     A forgotten session's recording is deleted instead, and an excluded one's loses its content.
@@ -109,6 +111,8 @@ def _write(config: Config, sealed: Path, events: list["RawEvent"], keep: bool) -
 def _redacted(gate: Callable[[str], str], dropped: set[str], value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         kept = (name for name in value if name not in dropped)
+        if key == "identity":  # its `name` is an agent's, and no tool's
+            return {name: _redacted(gate, dropped, value[name]) for name in kept}
         return {name: _redacted(gate, dropped, value[name], name) for name in kept}
     if isinstance(value, list):
         return [_redacted(gate, dropped, item) for item in value]
@@ -116,8 +120,8 @@ def _redacted(gate: Callable[[str], str], dropped: set[str], value: Any, key: st
         return "text" not in dropped
     if not isinstance(value, str):
         return value
-    if key in ("name", "toolName") and len(value.split()) > 1:  # earlier recorders kept any
-        return "invalid_tool_name"
+    if key in ("name", "toolName") and value and not re.fullmatch(NAME, value):
+        return INVALID_TOOL
     # The recorder's cut can leave half a character.
     return gate(value) if key in _CONTENT_KEYS else value.encode(errors="replace").decode()
 
@@ -171,10 +175,11 @@ def erase(config: Config, content_of: Container[str] | None) -> int:
         if recording.file.suffix == JOURNAL_SUFFIX and _writer(recording.file):
             still_open += is_kin or recording.has_content
         elif recording.file.suffix == JOURNAL_SUFFIX:
-            seal(config, recording.file, not is_meant)
+            seal(config, recording.file, keep=not is_meant)
         else:
             with disk.locked(config.recordings / ".seal.lock", LOCK_SECONDS, "the recordings"):
-                _write(config, recording.file, list(_events_in(recording.file)), not is_meant)
+                events = [*_events_in(recording.file)]
+                _write(config, recording.file, events, keep=not is_meant)
     return still_open
 
 

@@ -8,8 +8,7 @@ from replay.job import Job
 from replay.privacy.gate import Gate
 from replay.rollup.fields import Row
 from replay.sources import said
-from replay.sources.discovery import size_of
-from replay.sources.said import Source
+from replay.sources.discovery import Source, size_of
 
 CHUNK_BYTES = 32 << 20
 MAX_NEEDLE, MAX_TITLE = 500, 200
@@ -39,7 +38,7 @@ def titles(job: Job, traces: set[str], without_text: set[str]) -> dict[str, str]
 
 def sources_of(job: Job, traces: Collection[str]) -> list[Source]:
     """The files that are still there, and hold one of these sessions."""
-    return [Source(*file) for file in job.store.sources() if any(t in traces for t in file[3])]
+    return [file for file in job.store.sources() if any(trace in traces for trace in file.traces)]
 
 
 def _read(job: Job, traces: set[str], reading: Reading, without_text: set[str]) -> dict[str, str]:

@@ -106,8 +106,16 @@ def tree(query: Query, trace_id: str, with_text: bool) -> Tree:
         rows, no_text = _with_text(job, rows, set(family["trace_id"]))
         title = titles(job, {trace_id}, set()).get(trace_id)
     rows = filled_out(rows, dict.fromkeys(TEXTS, pl.String()))
-    facts = top["session_id"], trace_id, top["agent"], top["cwd"] or None
-    return Tree(*facts, _assembled(rows, top["row"]), title, no_text, rows)
+    return Tree(
+        session_id=top["session_id"],
+        trace_id=trace_id,
+        agent=top["agent"],
+        project=top["cwd"] or None,
+        root=_assembled(rows, top["row"]),
+        title=title,
+        no_text=no_text,
+        rows=rows,
+    )
 
 
 def _with_text(job: Job, rows: pl.DataFrame, family: set[str]) -> tuple[pl.DataFrame, str | None]:
@@ -120,7 +128,7 @@ def _with_text(job: Job, rows: pl.DataFrame, family: set[str]) -> tuple[pl.DataF
     sources = sources if has_files else sources_of(job, family)
     if not sources:
         return rows, "gone"
-    batch = read_unstored(job.config, [source[:2] for source in sources], family)
+    batch = read_unstored(job.config, [(source.path, source.stamp) for source in sources], family)
     rebuilt = rebuild(batch.events(), batch.bundled_spans(), batch.copies, None, with_ids=True)
     texts = rebuilt.filter(col("kind") != "session").select("span_id", *TEXTS).collect()
     rows = looked_up(rows, texts.unique("span_id"), "span_id")

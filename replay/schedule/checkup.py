@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from replay.config import Config
+from replay.deliver.replies import KEYS_REFUSED
 from replay.errors import ReplayError, TryLater, UsageError
 from replay.schedule import nightly, runs
 from replay.schedule.nightly import PYTHON_FLAGS, NightlyJob
@@ -67,8 +68,8 @@ def job_problems(job: NightlyJob, scheduler: Scheduler | None) -> Iterator[Probl
             f"The {job.name} job has not run for {days} days",
             (scheduler and scheduler.caveat()) or fix,
         )
-    options = job.options
-    places = [*options.paths, *filter(None, [options.output])]
+    task = job.parsed
+    places = [*task.paths, *filter(None, [task.output])]
     missing = [path for path in places if not (is_url(path) or os.path.exists(path))]
     for folder in dict.fromkeys([*job.missing_folders(), *missing]):
         yield (
@@ -107,7 +108,7 @@ def _fix(job: NightlyJob, failure: Run) -> str:
     proves nothing.
     """
     now = f"`replay schedule --run{f' --name={job.name}' * (job.name != nightly.DEFAULT_NAME)}`"
-    if "the keys were refused" in failure.cause:
+    if KEYS_REFUSED in failure.cause:
         return f"The job has its own copy of the keys. Set the new ones, and run: {job.reinstall}"
     if failure.exit_code in (None, 130, TryLater.exit_code):
         return f"Nothing is lost, and it tries again by itself. {now} does so now"

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from datetime import date, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+from replay.config import Config
 from replay.job import Job
 from replay.runtime import disk
 from replay.schedule.nightly import NightlyJob
+
+if TYPE_CHECKING:
+    import polars as pl
 
 FORMAT = 1
 #: Bundles overlap by this much, so that some may get lost on the way.
@@ -21,9 +26,9 @@ class Exported:
     """
 
     def __init__(self, nightly: NightlyJob, job: Job) -> None:
-        config, self._selection = job.config, job.selection
-        self._file = config.home / f"exported-{nightly.name}.json"
-        self._families = job.store.families()
+        config, self._job, self._selection = job.config, job, job.selection
+        self._file = record_file(config, nightly.name)
+        self._families = [family.id for family in job.store.families()]
         told = nightly.task, job.user, config.labels, config.share, job.exclusion
         self._signature = hashlib.sha256(repr(told).encode()).hexdigest()[:16]
 
@@ -32,14 +37,16 @@ class Exported:
 
         It is None on the first run, and after a change of the settings that shape a bundle.
         """
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        try:
             saved = json.loads(self._file.read_bytes())
-            if saved["signature"] == self._signature:
-                known = set(saved["families"])
-                new = (family.last for family in self._families if family.id not in known)
-                days = [self._selection.moment(last).date() for last in new if last]
-                return min([date.fromisoformat(saved["day"]) - OVERLAP, *days])
-        return None
+            known, day = set(saved["families"]), date.fromisoformat(saved["day"])
+            if saved["signature"] != self._signature:
+                return None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        new = [family for family in self._families if family not in known]
+        ends = (end for _, end in self._job.over_spans(_earliest_end, new, with_ids=False))
+        return min([day - OVERLAP, *(self._selection.moment(end).date() for end in ends if end)])
 
     def save(self) -> None:
         saved = {
@@ -47,5 +54,14 @@ class Exported:
             "signature": self._signature,
             "day": str(self._selection.today()),
         }
-        families = [family.id for family in self._families]
-        disk.write(self._file, json.dumps(saved | {"families": families}).encode())
+        disk.write(self._file, json.dumps(saved | {"families": self._families}).encode())
+
+
+def record_file(config: Config, job_name: str) -> Path:
+    return config.home / f"exported-{job_name}.json"
+
+
+def _earliest_end(spans: "pl.LazyFrame") -> int | None:
+    """The last activity of the session that ended first, by which `--since` would pick it."""
+    ends = spans.select("trace_id", "end").group_by("trace_id").max()
+    return cast("int | None", ends.collect()["end"].min())

@@ -3,7 +3,6 @@
 A scheduler starts a job with next to no environment.
 """
 
-import argparse
 import json
 import os
 import re
@@ -22,6 +21,7 @@ from replay.errors import UsageError, cause
 from replay.runtime import disk
 from replay.schedule import runs
 from replay.schedule.runs import Run
+from replay.schedule.task import Task
 from replay.sources.discovery import is_url
 
 #: Format 1 has the variables alone.
@@ -48,7 +48,7 @@ class NightlyJob(NamedTuple):
     #: Its saved settings, which only the user can read.
     file: Path
     variables: dict[str, str]
-    #: `upload` or `export`, with the PATHs and flags that the user gave to `schedule`.
+    #: As `Task.words` gives it.
     task: list[str]
     python: str = ""
     hour: int = 3
@@ -62,7 +62,8 @@ class NightlyJob(NamedTuple):
         cls,
         config: Config,
         file: Path,
-        task: list[str],
+        task: Task,
+        *,
         hour: int,
         variables: Iterable[str],
         sources: list[str],
@@ -81,7 +82,13 @@ class NightlyJob(NamedTuple):
         pinned |= {"REPLAY_HOME": str(config.home), "HOME": str(config.user_home)}
         held = [path for path in sources if path != str(config.recordings) and _holds_any(path)]
         return cls(
-            file, pinned, task, python=sys.executable, hour=hour, folders=held, saved_at=time.time()
+            file,
+            pinned,
+            task.words(),
+            python=sys.executable,
+            hour=hour,
+            folders=held,
+            saved_at=time.time(),
         )
 
     @classmethod
@@ -132,13 +139,8 @@ class NightlyJob(NamedTuple):
         return [self.python, *PYTHON_FLAGS, *self.task[:1], *own, *self.task[1:]]
 
     @property
-    def options(self) -> argparse.Namespace:
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("paths", nargs="*")
-        parser.add_argument("--where", action="append", default=[])
-        for flag in ("to", "destination", "traces", "output", "since", "agent", "user"):
-            parser.add_argument(f"--{flag}")
-        return parser.parse_known_intermixed_args(self.task[1:])[0]
+    def parsed(self) -> Task:
+        return Task.parse(self.task)
 
     @property
     def reinstall(self) -> str:
@@ -188,7 +190,7 @@ class NightlyJob(NamedTuple):
         return days if days >= SILENT_DAYS else 0
 
 
-def settings_file(config: Config, name: str, is_printed: bool = False) -> Path:
+def settings_file(config: Config, name: str, *, is_printed: bool = False) -> Path:
     """The path of a job's saved settings.
 
     A job that is only printed has a file of its own, so that printing does not change what an
@@ -198,9 +200,13 @@ def settings_file(config: Config, name: str, is_printed: bool = False) -> Path:
     return config.home / f"{stem}{'-printed' * is_printed}.json"
 
 
+def settings_files(config: Config) -> list[Path]:
+    return sorted(config.home.glob(f"{DEFAULT_NAME}*.json"))
+
+
 def saved_jobs(config: Config) -> Iterator[Path]:
     """Yields the settings files of the installed jobs, and of printed ones that somebody runs."""
-    files = sorted(config.home.glob(f"{DEFAULT_NAME}*.json"))
+    files = settings_files(config)
     for file in files:
         twin = file.with_name(file.name.replace("-printed.json", ".json"))
         with suppress(UsageError):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zlib
+from typing import NamedTuple
 
 from replay.agents.folders import Places
 from replay.errors import UsageError, cause
@@ -61,6 +62,17 @@ def resolved(path: str) -> str:
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise UsageError(f"{path}: not a file or folder. Save a pipe's data to a file first")
     return os.path.abspath(path)
+
+
+class Source(NamedTuple):
+    """A file that has been read."""
+
+    path: str
+    stamp: str
+    #: `session`, `recording` or `bundle`.
+    form: str
+    #: The sessions that it holds.
+    traces: list[str]
 
 
 class Listing:

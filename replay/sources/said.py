@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import re2
 
@@ -15,7 +15,7 @@ from replay.formats.jsonl import MAX_LINE_BYTES, Parser
 from replay.formats.session import Entry, milliseconds
 from replay.model.identity import session_key, trace_id
 from replay.privacy.gate import Gate
-from replay.sources.discovery import JOURNAL_SUFFIX, size_of
+from replay.sources.discovery import JOURNAL_SUFFIX, Source, size_of
 from replay.sources.files import open_source
 from replay.sources.inflating import Inflating
 from replay.sources.puller import text_of
@@ -28,15 +28,6 @@ LINE = 300
 _ENTRIES = Parser(Entry)
 _NAMES = re2.compile(rb'"type"\s*:\s*"(?:session_info|title|title_change)"')
 _HEADER = rb'"type"\s*:\s*"session"'
-
-
-class Source(NamedTuple):
-    path: str
-    stamp: str
-    #: `session`, `recording` or `bundle`.
-    form: str
-    #: The sessions that it holds.
-    traces: list[str]
 
 
 def titles(gate: Gate, source: Source) -> dict[str, str]:

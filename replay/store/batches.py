@@ -8,6 +8,7 @@ import polars as pl
 
 from replay.model import events, spans
 from replay.model.columns import FLAG, TEXT, WHOLE, Columns, filled_out, typed
+from replay.model.versions import EVENTS_WITH_CHECKED_TOOLS
 from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.store.catalog import Catalog, Member
@@ -52,7 +53,7 @@ class Batch(NamedTuple):
         shown &= pl.col("redacted_by") == self.signature
         rows = rows.with_columns(pl.when(shown).then(name) for name in content if name in rows)
         rows = rows.drop("redacted_by")
-        if "tool" in rows and (self.copies["rules"] < 3).any():
+        if "tool" in rows and (self.copies["rules"] < EVENTS_WITH_CHECKED_TOOLS).any():
             rows = rows.with_columns(safe_tool)
         return filled_out(rows, columns)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from replay.errors import ReplayError
 from replay.model.versions import EVENT_RULES, SPAN_RULES
 from replay.runtime import disk
-from replay.sources.discovery import JOURNAL_SUFFIX, sealed_name
+from replay.sources.discovery import JOURNAL_SUFFIX, Source, sealed_name
 from replay.store.records import FORMAT, Copy, Family, FileResult
 
 WAIT_SECONDS = 60
@@ -159,7 +159,7 @@ class Catalog:
         )
         self._db.executemany(f"REPLACE INTO files VALUES (?, ?, ?, ?, ?, {EVENT_RULES})", rows)
 
-    def forget_files(self, paths: Iterable[str]) -> None:
+    def drop_files(self, paths: Iterable[str]) -> None:
         if self._db.execute(f"DELETE FROM files WHERE path {_AMONG}", [_listed(paths)]).rowcount:
             self._unlink_families()  # which stands for upkeep that is still to do
 
@@ -213,7 +213,7 @@ class Catalog:
         self._all("UPDATE parts SET rows = NULL WHERE name NOT IN (SELECT part FROM copies)")
         return [name for (name,) in self._all("SELECT name FROM parts WHERE rows IS NULL")]
 
-    def forget_parts(self, names: Iterable[str]) -> None:
+    def drop_parts(self, names: Iterable[str]) -> None:
         self._all(f"DELETE FROM parts WHERE name {_AMONG}", _listed(names))
 
     def part_uses(self) -> list[PartUse]:
@@ -262,12 +262,12 @@ class Catalog:
         if self._db.execute(f"DELETE FROM copies WHERE {condition}", [value]).rowcount > 0:
             self._unlink_families()
 
-    def sources(self) -> list[tuple[str, str, str, list[str]]]:
+    def sources(self) -> list[Source]:
         rows = self._all(
             "SELECT path, IFNULL(stamp, '0'), copies.form, GROUP_CONCAT(DISTINCT trace_id)"
             " FROM copies JOIN files USING (path) WHERE copies.form != 'remains' GROUP BY path"
         )
-        return [(path, stamp, form, traces.split(",")) for path, stamp, form, traces in rows]
+        return [Source(path, stamp, form, traces.split(",")) for path, stamp, form, traces in rows]
 
     def has_bundles(self) -> bool:
         return bool(self._all("SELECT 1 FROM copies WHERE form = 'bundle' LIMIT 1"))
@@ -300,10 +300,10 @@ class Catalog:
         select = f"SELECT trace_id FROM copies WHERE family {_AMONG}"
         return {trace for (trace,) in self._all(select, _listed(families))}
 
-    def forget_gates(self, paths: Iterable[str]) -> None:
+    def drop_gates(self, paths: Iterable[str]) -> None:
         self._all(f"UPDATE files SET gate = NULL WHERE path {_AMONG}", _listed(paths))
 
-    def forget_files_without_copies(self) -> None:
+    def drop_files_without_copies(self) -> None:
         self._all(
             "DELETE FROM files WHERE form <> 'forgotten' AND path NOT IN (SELECT path FROM copies)"
         )

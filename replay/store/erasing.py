@@ -6,6 +6,7 @@ import polars as pl
 
 from replay.model import events, spans
 from replay.model.columns import TEXT, filled_out
+from replay.model.versions import EVENTS_WITH_CHECKED_TOOLS
 from replay.privacy.exclusion import ERASED
 from replay.privacy.forgotten import Forgotten, Header
 from replay.privacy.names import safe_tool
@@ -87,7 +88,8 @@ def _without_names(
 
 
 def without_content(which: Callable[[Copy], bool], rows: pl.DataFrame, copies: list[Copy]) -> Rows:
-    chosen = {copy.id for copy in copies if which(copy) and (copy.has_content or copy.rules < 3)}
+    with_text = (c for c in copies if c.has_content or c.rules < EVENTS_WITH_CHECKED_TOOLS)
+    chosen = {copy.id for copy in with_text if which(copy)}
     content = {*events.CONTENT_COLUMNS, *spans.CONTENT_COLUMNS}.intersection(rows.columns)
     rows = rows.with_columns(pl.when(~col("copy").is_in(list(chosen))).then(n) for n in content)
     rows = rows.with_columns(safe_tool) if "tool" in rows.columns else rows

@@ -128,7 +128,11 @@ def _copies_of(
         names = {*filter(None, places), *named_files.get(number, ())}
         copies.append(
             Copy(
-                *(copy_id, source.name, source.form, bool(source.keep(trace)), trace),
+                id=copy_id,
+                path=source.name,
+                form=source.form,
+                has_content=bool(source.keep(trace)),
+                trace_id=trace,
                 ties=" ".join(sorted(map(trace_id, names))),
                 cwd=header["cwd"],
                 first=header["stamp"] or extent.get("first", 0),
@@ -212,7 +216,11 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
         gate = policy.gate if policy.allows(source.form) else None
         copies = [
             Copy(
-                *(id_of(reading, trace), source.name, source.form, bool(gate), trace),
+                id=id_of(reading, trace),
+                path=source.name,
+                form=source.form,
+                has_content=bool(gate),
+                trace_id=trace,
                 ties=" ".join([trace, *kin]),
                 cwd=None,
                 first=first,

@@ -13,7 +13,7 @@ from replay.errors import TryLater
 from replay.privacy.forgotten import Forgotten
 from replay.runtime import disk
 from replay.sources.content import ContentPolicy
-from replay.sources.discovery import Listing, storable
+from replay.sources.discovery import Listing, Source, storable
 from replay.store import upkeep
 from replay.store.catalog import Catalog
 from replay.store.parts import DamagedPart, Parts
@@ -101,16 +101,20 @@ class Store:
                 names = catalog.parts_in_use()
                 with catalog.transaction():
                     copies = (copy for name in names for copy in catalog.copies_in(name))
-                    catalog.forget_gates(copy.path for copy in copies if is_meant(copy))
+                    catalog.drop_gates(copy.path for copy in copies if is_meant(copy))
                 erasing.rewrite(catalog, parts, names, partial(erasing.without_content, is_meant))
             self._tidy()
-            self._drop_derived_files()
+            self._drop_what_is_not_rewritten()
             catalog.vacuum()
             if not catalog.empty_log() or catalog.has_retired_parts():
                 raise TryLater("another run is reading the store. Run this again when it has ended")
 
     def sessions_with_content(self) -> set[str]:
         return self._catalog.sessions_with_content()
+
+    def damaged_files(self) -> list[Path]:
+        """The unreadable parts that were kept because they held the only copy of something."""
+        return [*self.folder.glob("*.damaged")]
 
     def bytes_with_content(self) -> int:
         return sum(os.path.getsize(self.folder / n) for n in self._catalog.parts_with_content())
@@ -124,8 +128,8 @@ class Store:
         """All families, oldest first."""
         return self._catalog.families()
 
-    def sources(self) -> list[tuple[str, str, str, list[str]]]:
-        """Each file that is still there: its path, stamp and form, and its sessions' trace ids."""
+    def sources(self) -> list[Source]:
+        """The files that are still there."""
         return self._catalog.sources()
 
     def has_bundles(self) -> bool:
@@ -212,7 +216,7 @@ class Store:
         catalog, parts = self._catalog, self._parts
         changes = Changes(catalog, parts, listing.stamps, policy)
         with catalog.transaction():
-            catalog.forget_files(changes.gone)
+            catalog.drop_files(changes.gone)
             catalog.drop_copies_from([] if self.is_usual else changes.gone)
         for results, found in read(changes.to_read):
             with catalog.transaction():
@@ -231,14 +235,14 @@ class Store:
 
             change = partial(erasing.without_forgotten, forgotten)
             erasing.rewrite(catalog, self._parts, catalog.parts_in_use(), change)
-            self._drop_derived_files()
+            self._drop_what_is_not_rewritten()
             with catalog.transaction():
-                catalog.forget_files_without_copies()
+                catalog.drop_files_without_copies()
                 catalog.note_forgotten(forgotten.signature)
             catalog.vacuum()
 
-    def _drop_derived_files(self) -> None:
-        for file in (*self.folder.glob("rollup-*"), *self.folder.glob("*.damaged")):
+    def _drop_what_is_not_rewritten(self) -> None:
+        for file in (*self.folder.glob("rollup-*"), *self.damaged_files()):
             file.unlink(missing_ok=True)
 
     def _tidy(self) -> None:

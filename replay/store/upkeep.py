@@ -31,7 +31,7 @@ def adopt(catalog: Catalog, parts: Parts, names: list[str]) -> None:
         for name in names:
             copies = _copies_in(parts, name)
             catalog.add_part(name, parts.stamp_of(name) if copies else None, copies)
-            catalog.forget_files(copy.path for copy in copies)
+            catalog.drop_files(copy.path for copy in copies)
             catalog.note_forgotten(None)  # it may come from a backup
 
 
@@ -65,9 +65,9 @@ def drop_damaged(
                 continue
             except DamagedPart:
                 held = catalog.copies_in(name)
-            catalog.forget_files(copy.path for copy in held)
+            catalog.drop_files(copy.path for copy in held)
             catalog.drop_copies(held)
-            catalog.forget_parts([name])
+            catalog.drop_parts([name])
         file = parts.folder / name
         lost = {c.path for c in _without_a_successor(catalog, held) if c.path not in readable}
         if file.exists():  # else a later catalog may have merged it away
@@ -119,4 +119,4 @@ def sweep(catalog: Catalog, parts: Parts) -> None:
             for name in retired:
                 (parts.folder / name).unlink(missing_ok=True)
             with catalog.transaction():
-                catalog.forget_parts(retired)
+                catalog.drop_parts(retired)

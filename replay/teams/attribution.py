@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -75,26 +76,35 @@ def require_known(keys: Collection[str], labels: Collection[str]) -> None:
         raise UsageError(f"unknown key {unknown[0]!r}. Accepted: {accepted}")
 
 
+def by_key(pairs: Iterable[str]) -> dict[str, list[str]]:
+    """Groups the values of `KEY=VALUE` texts, as `--where` gives them."""
+    found = defaultdict(list)
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        found[key].append(value)
+    return dict(found)
+
+
 class Where:
     """The `--where` filter. It can be sent to a worker.
 
     A value is kept if it matches any name given for its key, and a row if all its keys are kept.
+    So a key with no names keeps nothing.
     """
 
     def __init__(self, config: Config, typed: Typed) -> None:
         self.names: dict[str, list[str]] = {}
         for given, names in typed.items():
-            key = label_name(given)
+            accepted = self.names.setdefault(key := label_name(given), [])
             for name in [names] if isinstance(names, str) else names:
                 is_path = key == "project" and name.startswith((".", "~"))
                 name = os.path.abspath(config.expanded(name)) if is_path else name
-                self.names.setdefault(key, []).append(name)
+                accepted.append(name)
         #: Those that all of a session's spans agree on. Any unknown one may be a label.
         self.session_keys = [key for key in self.names if key in SESSION_KEYS or key not in KEYS]
 
     def keeps(self, key: str, value: str | None) -> bool:
         """Whether a value matches any of the key's names. An empty name stands for no value."""
-        return any(_matches(key, value, name) if value else not name for name in self.names[key])
+        return any(matches(key, value, name) if value else not name for name in self.names[key])
 
     def keeps_session(self, keys: Keys) -> bool:
         return all(self.keeps(key, keys.get(key)) for key in self.session_keys)
@@ -108,7 +118,8 @@ class Where:
             )
 
 
-def _matches(key: str, value: str, name: str) -> bool:
+def matches(key: str, value: str, name: str) -> bool:
+    """Whether a name, a pattern or the start of a session's id stands for this value."""
     if key == "session" and name and value.startswith(name):
         return True
     if key in ("user", "repo"):

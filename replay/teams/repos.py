@@ -1,6 +1,5 @@
 """Names the repository of a working directory, and remembers it for when the checkout is gone."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,10 +8,9 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from replay.config import Config
-from replay.errors import ReplayError
-from replay.runtime import disk, git
+from replay.runtime import git
+from replay.runtime.saved import Saved
 
-FORMAT = 1
 #: For each checkout that a folder has held: when it was made, in epoch milliseconds, and its name.
 Checkouts = dict[str, list[tuple[int, str]]]
 
@@ -21,8 +19,8 @@ class Repos:
     """The known checkouts and their repositories' names. It can be sent to a worker."""
 
     def __init__(self, config: Config) -> None:
-        self._file, self._home = config.home / "repos.json", str(config.user_home)
-        self._checkouts = self._load()
+        self._replay_home, self._home = config.home, str(config.user_home)
+        self._checkouts = _saved_checkouts(config.home).load()
 
     def name(self, cwd: str, last_activity: int) -> str:
         """The name of the repository that `cwd` was in at `last_activity`.
@@ -37,13 +35,15 @@ class Repos:
     def learn(self, working_directories: Iterable[str]) -> None:
         folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
         found = [seen for folder in sorted(folders) for seen in _checkouts_at(folder)]
-        if _with_checkouts(self._checkouts, found) != self._checkouts:
-            self._change(lambda known: _with_checkouts(known, found))
+        self._change(lambda known: _with_checkouts(known, found))
 
     def keep_only(self, working_directories: Collection[str]) -> None:
         folders = {folder for cwd in working_directories for folder in self._upwards(cwd)}
-        if gone := self._checkouts.keys() - folders:
-            self._change(lambda known: {k: held for k, held in known.items() if k not in gone})
+        gone = self._checkouts.keys() - folders
+        self._change(lambda known: {k: held for k, held in known.items() if k not in gone})
+
+    def _change(self, changed: Callable[[Checkouts], Checkouts]) -> None:
+        self._checkouts = _saved_checkouts(self._replay_home).change(changed)
 
     def _upwards(self, cwd: str) -> tuple[str, ...]:
         """`cwd` and the folders above it, stopping short of the home folder.
@@ -55,23 +55,18 @@ class Repos:
             return folders[: max(folders.index(self._home), 1)]
         return folders if os.path.isabs(cwd) and "\0" not in cwd else ()
 
-    def _load(self) -> Checkouts:
-        try:
-            saved = json.loads(self._file.read_bytes())["checkouts"].items()
-            return {folder: [(int(at), str(name)) for at, name in held] for folder, held in saved}
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ReplayError(
-                f"{self._file} is damaged. If you delete it, deleted checkouts lose their names"
-            ) from None
 
-    def _change(self, changed: Callable[[Checkouts], Checkouts]) -> None:
-        """Reloads, changes and saves under a lock, so that what another run has learnt is kept."""
-        with disk.locked(self._file.with_suffix(".lock"), 60, str(self._file)):
-            self._checkouts = changed(self._load())
-            saved = {"format": FORMAT, "checkouts": self._checkouts}
-            disk.write(self._file, json.dumps(saved, indent=1).encode())
+def _saved_checkouts(home: Path) -> Saved[Checkouts]:
+    return Saved(
+        home / "repos.json",
+        parse=lambda saved: {
+            folder: [(int(made), str(name)) for made, name in held]
+            for folder, held in saved["checkouts"].items()
+        },
+        fields=lambda checkouts: {"checkouts": checkouts},
+        empty={"checkouts": {}},
+        loss="deleted checkouts lose their names",
+    )
 
 
 @lru_cache(maxsize=1 << 12)

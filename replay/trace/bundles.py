@@ -6,6 +6,7 @@ from replay.model import spans as table
 from replay.model import summaries
 from replay.model.columns import looked_up
 from replay.model.summaries import is_summary, pool_among
+from replay.model.versions import SPANS_WITH_OPAQUE_STAND_INS, SPANS_WITH_WHOLE_SUMMARIES
 from replay.trace.duplicates import repeats, without
 from replay.trace.sessions import unless_chosen
 
@@ -13,7 +14,7 @@ col = pl.col
 
 
 def merged_with_bundles(spans: pl.DataFrame) -> pl.DataFrame:
-    if (spans["rules"] < 3).any():
+    if (spans["rules"] < SPANS_WITH_OPAQUE_STAND_INS).any():
         spans = _without_names_of_files(spans)
     spans = spans.with_columns(
         col("cwd", "folders").min().over("trace_id"),
@@ -50,10 +51,11 @@ def _without_names_of_files(spans: pl.DataFrame) -> pl.DataFrame:
     Those rules named a missing parent's stand-in by its file. A stand-in has no header, so it
     begins with its first entry.
     """
+    is_opaque = col("rules") >= SPANS_WITH_OPAQUE_STAND_INS
     first_entry = col("start").filter(~table.is_root).min().over("trace_id")
-    real = spans.filter(table.is_root, (col("rules") >= 3) | (col("start") < first_entry))
+    real = spans.filter(table.is_root, is_opaque | (col("start") < first_entry))
     return spans.with_columns(
-        pl.when(col(trace).is_in(real["trace_id"].implode()) | (col("rules") >= 3))
+        pl.when(col(trace).is_in(real["trace_id"].implode()) | is_opaque)
         .then(name)
         .otherwise(unless_chosen(name, trace))
         for name, trace in (("session_id", "trace_id"), ("parent_session_id", "linked_trace_id"))
@@ -85,7 +87,7 @@ def _beaten_versions(spans: pl.DataFrame) -> pl.Series:
 def _without_withdrawn(spans: pl.DataFrame) -> pl.DataFrame:
     roots = spans.filter(table.is_root).select("trace_id", "rules", "start", "end")
     # A summary can be the last thing in its session, and so lie after the new root's end.
-    was_summary = (col("rules") == 1) & col("purpose").is_not_null()
+    was_summary = (col("rules") == SPANS_WITH_WHOLE_SUMMARIES) & col("purpose").is_not_null()
     was_summary &= col("end").is_in(col("summed_at").implode()).fill_null(False)
     newer = looked_up(spans.select("trace_id"), roots, "trace_id")
     spans = spans.filter(~table.is_withdrawn(newer), ~was_summary)

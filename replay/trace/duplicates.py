@@ -3,7 +3,7 @@
 import polars as pl
 
 from replay.model import ids
-from replay.model.columns import earlier_alike
+from replay.model.columns import earlier_alike, is_row_among
 
 col = pl.col
 
@@ -45,7 +45,7 @@ def repeats(calls: pl.DataFrame, response: str, *precedence: str) -> pl.DataFram
 
 
 def without(rows: pl.DataFrame, numbers: pl.Series) -> pl.DataFrame:
-    return rows.filter(~pl.int_range(pl.len(), dtype=pl.UInt32).is_in(numbers.implode()))
+    return rows.filter(~is_row_among(numbers))
 
 
 def counted_once(calls: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -56,6 +56,8 @@ class User(Machine):
         for scratch in (HOME / "tmp", *self.data.glob("store/paths-*")):
             shutil.rmtree(scratch)
         shutil.copytree(HOME, folder, ignore=shutil.ignore_patterns("*.lock", "*-failure.json"))
+        for saved in folder.glob("replay/nightly*.json"):
+            saved.write_text(saved.read_text().replace(sys.executable, f"{HOME}/.venv/bin/python"))
         facts = {"total": total, "backend": self.backend.url, "received": self.received}
         (folder / "facts.json").write_text(json.dumps(facts, separators=(",", ":")) + "\n")
 

@@ -7,8 +7,13 @@ from replay.deliver.backends.base import Backend
 from replay.deliver.backends.futureagi import FutureAgi
 from replay.deliver.backends.langfuse import Langfuse
 
-if __name__ == "__main__":
+
+def hurry():
     Backend.storing_seconds = 6
     FutureAgi.storing_seconds = Langfuse.storing_seconds = 0.6
     FutureAgi.pace = FutureAgi.pace._replace(seconds=0.25)
+
+
+if __name__ == "__main__":
+    hurry()
     sys.exit(main())

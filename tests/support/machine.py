@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from replay import api
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 SCENARIOS = ROOT / "tests/scenarios"
@@ -25,6 +26,9 @@ def sources_in(folder):
 
 
 class Machine:
+    #: Whether `run` forks the command, in place of starting the installed program.
+    is_warm = False
+
     def __init__(self, home, backend):
         self.home, self.backend, self.command = home, backend, COMMAND
         self.data = home / "replay"
@@ -54,25 +58,32 @@ class Machine:
         return self
 
     def start(self, *args, cwd=None, **env):
-        env = {name: str(value) for name, value in (self.env | env).items() if value is not None}
         return subprocess.Popen(
             [*self.command, *map(str, args)],
-            env=env,
+            env=self._env_with(env),
             cwd=cwd or self.home,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
 
-    def run(self, *args, code=0, **env):
-        process = self.start(*args, **env)
-        try:
-            out, err = process.communicate(timeout=180)
-        finally:
-            process.kill()
-        assert "Traceback" not in err, err
-        assert code in (None, process.returncode), f"exit {process.returncode}: {out}{err}"
-        return subprocess.CompletedProcess(args, process.returncode, out, err)
+    def run(self, *args, code=0, cwd=None, **env):
+        words, env, cwd = [*map(str, args)], self._env_with(env), cwd or self.home
+        if self.is_warm and self.command in (COMMAND, HURRIED) and "PYTHONPATH" not in env:
+            done = warm.run(words, env, cwd, is_hurried=self.command == HURRIED, timeout=180)
+        else:
+            streams = {"capture_output": True, "text": True}
+            done = subprocess.run([*self.command, *words], env=env, cwd=cwd, timeout=180, **streams)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert code in (None, done.returncode), (
+            f"exit {done.returncode}: {done.stdout}{done.stderr}"
+        )
+        return done
+
+    def _env_with(self, changes):
+        return {
+            name: str(value) for name, value in (self.env | changes).items() if value is not None
+        }
 
     def json(self, *args, **more):
         return json.loads(self.run(*args, "--format", "json", **more).stdout)

@@ -13,6 +13,7 @@ from replay.config import Config
 from replay.deliver.backends import settings
 from replay.deliver.replies import (
     JSON,
+    KEYS_REFUSED,
     PROTOBUF,
     BadKeys,
     Busy,
@@ -187,7 +188,11 @@ class Backend:
         return None
 
     def find_project(self, ask: Ask) -> str | None:
-        """The project's id, or None if it is not listed. Only for a backend with a `read_url`."""
+        """Looks the project up, and returns its id, or None if it is not listed.
+
+        Only for a backend with a `read_url`. It also sets `project_birth` where ids are reused, and
+        `project_headers` where a request names the project by its id.
+        """
         raise NotImplementedError
 
     def make_project(self, ask: Ask) -> bool:
@@ -252,7 +257,7 @@ class Backend:
         if 300 <= reply.status < 400:
             return Denied(f"{said}: a redirect is never followed. Check the address")
         if reply.status in (401, 403):
-            return (BadKeys if reply.status == 401 else Denied)(f"the keys were refused ({said})")
+            return (BadKeys if reply.status == 401 else Denied)(f"{KEYS_REFUSED} ({said})")
         if reply.status in (404, 405):
             return Denied(f"there is no such endpoint ({said}). {self.address_advice}")
         return Denied(f"the request was refused ({said}). Check the configuration")
