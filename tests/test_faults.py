@@ -210,6 +210,7 @@ def test_a_backend_that_always_answers_too_late_gets_no_more_copies(machine, bac
     assert "silence for 1 s" in result["problems"][0] and backend.tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_span_that_always_fails_holds_up_no_other(machine, backend):
     session = Session().prompt(1).prompt(2).user().reply(1000, model="poison").prompt(3)
     session.write(machine.reading_back().sessions)

@@ -117,6 +117,7 @@ def test_other_keys_are_another_destination_or_the_same(laptop, server):
     assert server.tokens == 2 * tokens and not server.repeated()
 
 
+@pytest.mark.slow
 def test_a_switch_from_plain_otlp_waits_for_what_is_not_listed_yet(laptop, server):
     machine = laptop(server)
     session = Session().prompt()

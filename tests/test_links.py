@@ -23,6 +23,7 @@ def test_a_slow_link_only_makes_an_upload_slow(machine, backend, bits_a_second, 
     assert (result["in_doubt"], backend.tokens, backend.repeated()) == (0, tokens, [])
 
 
+@pytest.mark.slow
 def test_a_request_that_makes_progress_is_not_timed_out(machine, backend):
     """The link slows down once requests have grown."""
     tokens = write_long(machine.sessions, 450)

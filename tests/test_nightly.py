@@ -133,6 +133,7 @@ def test_after_a_key_rotation_only_its_own_advice_clears_the_problem(laptop):
     assert b"new-" not in (laptop.data / runs.NAME).read_bytes()
 
 
+@pytest.mark.slow
 def test_an_outage_is_tried_again_within_the_day_and_mailed_once(laptop):
     laptop.run("schedule", "--install")
     laptop.backend.fault = status(503, Retry_After=3600)
@@ -196,6 +197,7 @@ def test_other_commands_tell_of_a_dead_job_on_a_terminal_alone(laptop):
     assert laptop.run("report").stderr == ""
 
 
+@pytest.mark.slow
 def test_one_job_exports_and_another_uploads_the_folder(laptop):
     (drop := laptop.home / "drop").mkdir()
     laptop.run("schedule", "--install", "--export", "drop", **NEW_SHELL)
@@ -229,6 +231,7 @@ def test_with_no_scheduler_it_prints_the_command_and_keeps_no_keys(machine):
     assert not [*machine.data.glob("nightly*")]
 
 
+@pytest.mark.slow
 def test_an_export_job_reaches_back_for_what_is_new(laptop):
     (drop := laptop.home / "drop").mkdir()
     laptop.run("schedule", "--install", "--export", "drop")

@@ -18,6 +18,7 @@ TOP_LEVEL = sorted(SCENARIOS.glob("*/*/sessions/*/*.jsonl"))
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_order_batch_size_and_copies_change_nothing(new_machine, tmp_path, monkeypatch, seed):
     rng, plain, shuffled = random.Random(seed), new_machine(), new_machine()
     files = rng.sample(FILES, 30)

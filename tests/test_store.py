@@ -70,6 +70,7 @@ def test_a_damaged_catalog_is_made_again_from_the_parts(machine):
         assert machine.total()["total_tokens"] == tokens
 
 
+@pytest.mark.slow
 def test_many_runs_leave_few_files(machine):
     lasting = Session(999)
     for night in range(1, 31):
