@@ -9,7 +9,10 @@ import sys
 import time
 
 from bench import corpus
-from bench.measure import REPLAY, ROOT, WORK, Job, measure, print_table, removing
+from bench.measure import REPLAY, ROOT, SINK, WORK, Job, measure, print_table, removing
+from replay import api
+from replay.deliver.backends.futureagi import FutureAgi
+from replay.deliver.pacing import CONNECTIONS
 
 HOME = WORK / "home"
 NODE = ROOT / ".tools/pi/node_modules/node/bin/node"
@@ -165,10 +168,60 @@ def sizes(args):
 def shapes(args):
     odd = {"One 700 MB session": (700, "one-session"), "A 50 MB line": (60, "long-line")}
     odd["50,000 tiny files"] = 188, "tiny-files"
+    odd["A chain of 500 forks"] = 1000, "forks"
     found = {
         name: every_job(*corpus_of(mb, args.seed, shape), 1) for name, (mb, shape) in odd.items()
     }
     print_side_by_side(found)
+
+
+def bundles(args):
+    """2,000 bundles of one growing history, so that nearly every span is in many of them."""
+    folder, generator = WORK / "overlapping", corpus.Generator(args.seed)
+    removing(folder)()
+    (drop := folder / "bundles").mkdir(parents=True)
+    for day in range(20):
+        generator.session(folder / "sessions", 2e6 * (day == 0))
+        file = drop / f"{day}-0.zip"
+        Job([REPLAY, "export", folder / "sessions", "--settle", "0", "-o", file]).run()
+        for copy in range(1, 100):
+            shutil.copy(file, drop / f"{day}-{copy}.zip")
+    jobs = {
+        "First `report`": Job([REPLAY, "report", drop, *JSON], before=fresh),
+        "Repeat `report`": Job([REPLAY, "report", drop]),
+        "`upload`": Job([REPLAY, *UPLOAD, drop], before=unsent),
+    }
+    found, truth = measure(jobs, 1), generator.totals()
+    check(found["First `report`"], truth)
+    assert found["`upload`"].spans == spans_in(truth)
+    print_side_by_side({f"2,000 bundles of {spans_in(truth):,} distinct spans": found})
+
+
+def backfill(args):
+    """A first upload to Future AGI, which takes 50 ms a request here. It is not read back."""
+    sessions, truth = corpus_of(args.mb, args.seed)
+    keys = dict.fromkeys(("FI_API_KEY", "FI_SECRET_KEY", "FI_PROJECT_NAME"), "benchmark")
+    keys["FI_OTLP_ENDPOINT"] = f"{SINK.url}/tracer/v1/traces"
+    Job([REPLAY, "report", sessions], before=fresh).run()
+    SINK.delay = 0.05
+    job = Job([REPLAY, "upload", sessions, "--settle", "0"], before=unsent, env=keys)
+    result = measure({"upload": job}, 1)["upload"]
+    SINK.delay, pace = 0, FutureAgi.pace
+    assert result.spans == spans_in(truth)
+    days = api.rollup(sessions, tz="UTC", config=api.Config({"REPLAY_HOME": str(HOME)})).height
+    floors = {
+        f"{days} days, {pace.days} in {pace.seconds:g} s": (days - 1) // pace.days * pace.seconds,
+        f"{truth['sessions']:,} traces, {CONNECTIONS} at once": (
+            truth["sessions"] * 0.05 / CONNECTIONS
+        ),
+    }
+    print_table(
+        ["Backfill", "The floor for", "Is", "Ours / the floor"],
+        [
+            [cell(result), name, f"{rounded(floor)} s", rounded(result.seconds / floor)]
+            for name, floor in floors.items()
+        ],
+    )
 
 
 def nights(args):
@@ -207,7 +260,9 @@ def recorder(args):
     )
 
 
-SUITES = {suite.__name__: suite for suite in (peers, recorder, sizes, shapes, nights)}
+SUITES = {
+    suite.__name__: suite for suite in (peers, recorder, sizes, shapes, bundles, backfill, nights)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)

@@ -14,7 +14,8 @@ from typing import Any
 
 Json = dict[str, Any]
 #: `pi` is what ccusage reads. `mixed` adds omp, forks and journals. The rest are odd shapes.
-SHAPES = ("pi", "mixed", "one-session", "long-line", "tiny-files")
+SHAPES = ("pi", "mixed", "one-session", "long-line", "tiny-files", "forks")
+FORKS = 500
 DAY_MS = 86_400_000
 END_MS = int(datetime(2026, 12, 21, tzinfo=UTC).timestamp()) * 1000  # exclusive
 TOKENS = ("input", "output", "cacheRead", "cacheWrite")
@@ -149,16 +150,14 @@ class Generator:
         self.is_omp = self.shape == "mixed" and self.rng.random() < 0.3
         title = [encode({"type": "title", "v": 1, "title": ""})] * self.is_omp
         self.lines, self.parent = [*title, encode(header)], None
-        if self.shape == "tiny-files":
-            self.message(1000, role="user", content="Hello")
-            self.truth["prompts"] += 1
-            self.turn(0)
+        if self.shape in ("tiny-files", "forks"):
+            self.short_prompt()
         else:
             self.prompts()
         written = counted = 0
         while (written := written + sum(map(len, self.lines[counted:]))) < size:
             counted = len(self.lines)
-            self.prompts(deadline=math.inf)
+            self.short_prompt() if self.shape == "forks" else self.prompts(deadline=math.inf)
         if self.shape == "long-line" and not self.truth["sessions"]:
             self.message(1000, role="user", content=self.plain[:1000] * 50_000)
             self.truth["prompts"] += 1
@@ -166,11 +165,25 @@ class Generator:
         if self.shape == "mixed" and self.rng.random() < 0.1:
             self.journal(root, header)
         if self.shape == "mixed" and self.rng.random() < 0.1:
-            self.now += 1000
-            fork = self.header(self.now, cwd) | {"parentSession": header["id"]}
-            self.lines[len(title)] = encode(fork)
+            fork = self.fork(header)
             self.prompts(deadline=math.inf)
             self.save(root, fork)
+        for _ in range(FORKS * (self.shape == "forks")):  # each of the one before
+            header = self.fork(header)
+            self.short_prompt()
+            self.save(root, header)
+
+    def fork(self, parent: Json) -> Json:
+        """Puts a new header on the lines so far, and returns it."""
+        self.now += 1000
+        header = self.header(self.now, parent["cwd"]) | {"parentSession": parent["id"]}
+        self.lines[self.is_omp] = encode(header)
+        return header
+
+    def short_prompt(self) -> None:
+        self.message(1000, role="user", content="Hello")
+        self.truth["prompts"] += 1
+        self.turn(0)
 
     def header(self, start: int, cwd: str) -> Json:
         session_id = str(uuid.UUID(int=self.rng.getrandbits(128), version=4))
@@ -238,8 +251,9 @@ def make(out: Path, mb: float, seed: int, shape: str = "pi") -> Json:
     if not (out / "truth.json").exists():
         shutil.rmtree(out / "sessions", ignore_errors=True)
         generator = Generator(seed, shape)
+        share = {"one-session": 1, "forks": 1 / FORKS}.get(shape, 0)
         while generator.truth["bytes"] < mb * 1e6:
-            generator.session(out / "sessions", mb * 1e6 * (shape == "one-session"))
+            generator.session(out / "sessions", mb * 1e6 * share)
         (out / "truth.json").write_text(
             json.dumps(generator.totals(), indent=2, sort_keys=True) + "\n"
         )

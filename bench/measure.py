@@ -28,6 +28,8 @@ class Sink(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.counting, self.counts = f"http://127.0.0.1:{self.server_port}", False, []
+        #: Seconds before each answer.
+        self.delay = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -40,7 +42,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.counting:
             groups = ExportTraceServiceRequest.FromString(body).resource_spans
             self.server.counts.append(sum(len(s.spans) for g in groups for s in g.scope_spans))
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        time.sleep(self.server.delay)
+        head = "HTTP/1.1 200 OK", "Content-Type: application/x-protobuf", "Content-Length: 0"
+        self.wfile.write("\r\n".join([*head, "", ""]).encode())
 
 
 SINK = Sink()
@@ -51,6 +55,7 @@ class Job(NamedTuple):
     home: Path = WORK / "home"
     before: Callable[[], object] = lambda: None
     runs: int | None = None
+    env: dict | None = None
 
     def run(self, watch=lambda process: None):
         """Returns the seconds and the output."""
@@ -61,7 +66,7 @@ class Job(NamedTuple):
             "REPLAY_HOME": str(self.home),
             "TZ": "UTC",
         }
-        env["OTEL_EXPORTER_OTLP_ENDPOINT"] = SINK.url
+        env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": SINK.url, **(self.env or {})}
         began = time.perf_counter()
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with psutil.Popen(list(map(str, self.command)), env=env, cwd=ROOT, **pipes) as process:

@@ -150,7 +150,7 @@ class _Home:
         families = [family.id for family in store.families()]
         for batch in store.batches(families, job.policy, whole_spans=False):
             # One with no call of its own has no span, but has an id and a folder.
-            for header in headers_in(events) if (events := batch.events()) is not None else ():
+            for header in (header for events in batch.events() for header in headers_in(events)):
                 found[header["trace_id"]] = Session(
                     session=header["session_id"],
                     project=header["cwd"],

@@ -262,5 +262,5 @@ def _rebuild_then(
 ) -> tuple[list[int], Result]:
     from replay.trace.rebuild import rebuild
 
-    spans = rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon, with_ids)
+    spans = rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon, with_ids=with_ids)
     return batch.families, work(spans)

@@ -8,7 +8,8 @@ import pytest
 from replay import api
 from replay.keys import COUNTS, KEYS
 from replay.model.tokens import TOKENS
-from replay.store import batches, refresh
+from replay.runtime.workers import Workers
+from replay.store import batches, refresh, upkeep
 from tests.support.backend import by_id, total
 from tests.support.machine import SCENARIOS
 from tests.support.sessions import START, Session
@@ -32,6 +33,31 @@ def test_order_batch_size_and_copies_change_nothing(new_machine, tmp_path, monke
     shuffled.send(tmp_path / "copies")
     assert by_id(shuffled.backend.spans) == by_id(plain.backend.spans)
     assert len(shuffled.backend.spans) == len(plain.backend.spans)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_forks_and_bundles_give_the_same_spans_in_slices(new_machine, tmp_path, monkeypatch, seed):
+    rng, whole, sliced = random.Random(seed), new_machine(), new_machine()
+    family, sessions = [Session(1, agent=rng.choice(["pi", "omp"])).prompt(1)], tmp_path / "in"
+    for number in range(2, 30):
+        parent = rng.choice(family[-2:])  # long chains, with some siblings
+        parent.now = max(session.now for session in family)
+        family.append(parent.fork(number).prompt(number))
+    for number, session in enumerate([*family, *rng.sample(family, 5)]):
+        session.write(sessions / str(number))
+        if number % 10 == 9:
+            bundle = tmp_path / f"{number}.zip"
+            api.export(sessions, output=bundle, settle=0, user=f"u{number}", config=whole.config)
+    everything = [sessions, *tmp_path.glob("*.zip")]
+    expected = [api.spans(*paths, config=whole.config) for paths in (everything[:1], everything)]
+    assert expected[0]["output_tokens"].sum() == 2 * sum(range(30))
+    assert expected[0].filter(kind="session")["chat_count"].to_list() == [2] * 29
+    monkeypatch.setattr(batches, "BATCH_EVENTS", 100)
+    monkeypatch.setattr(refresh, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(Workers, "parse", lambda _, work, tasks: map(work, tasks))
+    monkeypatch.setattr(upkeep, "compact", lambda *_: None)
+    for paths, spans in zip((everything[:1], everything), expected, strict=True):
+        assert api.spans(*paths, config=sliced.config).equals(spans)
 
 
 @pytest.mark.parametrize("seed", range(8))

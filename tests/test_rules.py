@@ -28,7 +28,8 @@ def digests(paths, config):
     """Of the events, and of the spans and their sums. Ids of copies and families hold paths."""
     with start(paths, {"config": config, "with_content": True}, "send") as job:
         batches = job.store.batches(job.families(), job.policy, whole_spans=True)
-        events = [row for batch in batches for row in batch.events().drop("copy").to_dicts()]
+        slices = (rows for batch in batches for rows in batch.events())
+        events = [row for rows in slices for row in rows.drop("copy").to_dicts()]
         spans = []
         for _, rebuilt in job.over_spans(lambda spans: spans.collect()):
             spans += rebuilt.select(*table.SCHEMA, *table.IDENTITY_SCHEMA).to_dicts()

@@ -10,6 +10,8 @@ from importlib import import_module
 from replay import __version__
 
 INTERRUPTED = "interrupted. The next run goes on from here"
+#: Polars' allocator keeps freed pages for the next batch, but not those of a huge session.
+POLARS_MEMORY = "dirty_decay_ms:3000,muzzy_decay_ms:0,oversize_threshold:2097152"
 COMMANDS = {
     "upload": "Send the spans that the destination lacks",
     "report": "Sum up usage, cost, errors and waste",
@@ -102,7 +104,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     console.set_up()
     gc.set_threshold(100_000)  # we make few cycles, and the default looks for them all the time
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own pool hoards 100 MB
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000")  # Polars reuses its pages
+    os.environ.setdefault("_RJEM_MALLOC_CONF", POLARS_MEMORY)
     _end_gently_on_signals()
     try:
         if sys.stderr.isatty() and command not in ("status", "schedule"):

@@ -9,7 +9,7 @@ import polars as pl
 
 from replay.job import Job
 from replay.model import spans as table
-from replay.model.columns import FLAG, TEXT, compacted, looked_up, typed
+from replay.model.columns import FLAG, TEXT, looked_up, typed
 from replay.privacy.exclusion import Exclusion
 from replay.privacy.gate import Gate
 from replay.privacy.names import gated
@@ -58,7 +58,7 @@ def outgoing(job: Job, families: list[int], settle: float, title: str) -> Iterat
 
 
 def _pick(rules: _Rules, rebuilt: pl.LazyFrame) -> Outgoing:
-    spans = compacted(rebuilt.collect(engine="in-memory"))
+    spans = rebuilt.collect(engine="in-memory")
     stated = "family", "agent", "folders", "cwd", "user", "repo", "labels"
     sessions = spans.group_by("trace_id").agg(
         pl.col(stated).first(), session=pl.first("session_id"), last_activity=pl.max("end")

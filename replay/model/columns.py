@@ -25,8 +25,13 @@ def compacted(rows: pl.DataFrame) -> pl.DataFrame:
 
     Nearly any step would join the pieces anyway, and write out every null as it does.
     """
-    filled = pl.DataFrame([column.rechunk() for column in rows if column.count()])
-    return filled_out(filled, rows.schema).select(rows.columns) if filled.width else rows
+    schema, pending, filled = rows.schema, rows.get_columns(), []
+    del rows  # so that each old column is freed as soon as its new one is made
+    while len(pending) > 1:
+        if (column := pending.pop()).count():
+            filled.append(column.rechunk())
+    first = pending.pop().rechunk()  # it gives the height, even if all are empty
+    return filled_out(pl.DataFrame([first, *filled]), schema).select(schema.names())
 
 
 def looked_up(rows: pl.DataFrame, other: pl.DataFrame, on: str | Sequence[str]) -> pl.DataFrame:

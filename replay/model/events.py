@@ -122,5 +122,6 @@ COLUMNS: Columns = {name: dtype for kind in KINDS.values() for name, dtype in ki
 CONTENT_COLUMNS = ("text", "arguments", "intent", "error", "workdir")
 
 
-def of_kind(events: pl.DataFrame, kind: str) -> pl.DataFrame:
-    return events[["copy", *KINDS[kind]]].filter(events["kind"] == kind)
+def of_kind(events: pl.DataFrame, kind: str, *more: str) -> pl.DataFrame:
+    """The events of a kind, in that kind's columns and any `more`."""
+    return events[["copy", *KINDS[kind], *more]].filter(events["kind"] == kind)

@@ -14,6 +14,8 @@ from replay.model.tokens import COSTS, TOKENS
 #: Parents before their children. A side call is a chat with a purpose.
 KINDS = ("session", "prompt", "turn", "chat", "tool")
 CONTENT_COLUMNS = ("input", "output", "error", "intent", "session_name", "workdir")
+#: A usual batch is one slice. A larger one takes so much memory already that its slices are small.
+USUAL_SPANS, SLICE_SPANS = 65_000, 25_000
 
 SCHEMA = pl.Schema(
     # Every span
@@ -117,14 +119,13 @@ def is_withdrawn(newer: pl.DataFrame) -> pl.Expr:
     return (outdated & (imported | delivery_note | summary)).fill_null(False)
 
 
-def in_order(
-    spans: pl.DataFrame, at_a_time: int = 60_000, trace: str | pl.Expr = "trace_id"
-) -> Iterator[pl.DataFrame]:
+def in_order(spans: pl.DataFrame, trace: str | pl.Expr = "trace_id") -> Iterator[pl.DataFrame]:
     """Yields the spans in slices, trace by trace, oldest first.
 
     A trace is cut only if it is larger than a slice. Only a slice is ever sorted whole: sorting
     fills in the empty cells, which are most of them.
     """
+    at_a_time = spans.height if spans.height <= USUAL_SPANS else SLICE_SPANS
     depth = pl.col("kind").cast(pl.Enum(KINDS))
     keys = spans.select("start", depth, "span_id", trace_id=trace).rechunk().with_row_index()
     keys = keys.sort(pl.min("start").over("trace_id"), "trace_id", "start", "kind", "span_id")

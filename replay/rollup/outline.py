@@ -11,6 +11,7 @@ import polars as pl
 
 from replay.model import spans as table
 from replay.model.columns import REAL, TEXT, looked_up, tops, typed
+from replay.rollup import findings
 from replay.rollup.facts import with_report_keys
 from replay.rollup.filters import Filters
 from replay.rollup.findings import is_model_call, with_findings
@@ -21,6 +22,13 @@ col = pl.col
 AMOUNTS = ("tokens", "cost", "unpriced_tokens", "calls", "errors", "cache_misses", "loop_calls")
 _STATES = ("failed", "aborted", "incomplete")
 _MODEL = ["provider", "response_model", "model"]
+_READ = dict.fromkeys(
+    [
+        *(*findings.COLUMNS, *_STATES, *_MODEL, *PRICED, "error_kind", "unmetered_times"),
+        *("span_id", "linked_trace_id", "linked_span_id", "session_id", "subagent", "cwd"),
+        *("agent", "agent_id", "agent_name", "branch", "local_branch"),
+    ]
+)
 
 
 class Rules(NamedTuple):
@@ -38,7 +46,7 @@ class Rules(NamedTuple):
 
 def outline(rules: Rules, spans: pl.LazyFrame) -> pl.DataFrame:
     """A row for each session, prompt, turn and tool in order of time, each with its parent."""
-    rows = _rows(with_findings(spans.collect(engine="in-memory")), rules)
+    rows = _rows(with_findings(spans.select(*_READ).collect(engine="in-memory")), rules)
     rows = pl.concat([rows, _unmetered(rows)], how="diagonal_relaxed").drop("unmetered_times")
     rows = rows.sort("start", "number", "end", "span_id").with_row_index("row")
     above = _above(rows, rules.detached)

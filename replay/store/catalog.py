@@ -62,6 +62,7 @@ class Member(NamedTuple):
     has_content: bool
     rows: int
     rules: int
+    trace_id: str
 
 
 class Kin(NamedTuple):
@@ -349,7 +350,7 @@ class Catalog:
         return list(map(Family._make, rows))
 
     def members(self, families: list[int]) -> list[Member]:
-        columns = "family, id, part, form, has_content, rows, rules"
+        columns = "family, id, part, form, has_content, rows, rules, trace_id"
         rows = self._all(f"SELECT {columns} FROM copies WHERE family {_AMONG}", _listed(families))
         return list(map(Member._make, rows))
 

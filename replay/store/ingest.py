@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import IO, Any
 
 import polars as pl
@@ -19,7 +20,7 @@ from replay.sources.content import ContentPolicy
 from replay.sources.discovery import modified_at
 from replay.sources.files import SourceFile
 from replay.sources.puller import Puller
-from replay.store.batches import COPIES, Batch
+from replay.store.batches import COPIES, Batch, Extract
 from replay.store.erasing import Rows, without_forgotten
 from replay.store.packing import Compression, pack
 from replay.store.records import Copy, FileResult, Part, id_of, unnamed
@@ -69,7 +70,7 @@ def read_unstored(config: Config, files: list[tuple[str, str]], traces: Containe
     wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
     events, bundled = (
         [
-            (part.data, [c.id for c in own])
+            Extract(partial(bytes, part.data), [c.id for c in own])
             for part, own in wanted
             if own and (own[0].form == "bundle") == is_bundle
         ]

@@ -1,11 +1,28 @@
 """Gives each event to the one session that made it, and merges its copies."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
-from replay.model.columns import looked_up
+from replay.model.columns import FLAG, ROW, WHOLE, Columns, looked_up, of_row, tops, typed
 from replay.model.spans import total_tokens
 from replay.model.tokens import COSTS, TOKENS
+from replay.trace import twins
 
+#: What `traced` adds to an event.
+TRACED: Columns = {
+    # The session that made it, as far as the chain of forks tells.
+    "session": ROW,
+    "family": WHOLE,
+    # Of its copy. That is `shared` if its session has others.
+    "rank": ROW,
+    **typed(FLAG, "recorded shared"),
+    # It is older than its file's header.
+    "inherited": FLAG,
+    "order": WHOLE,
+}
+#: A time that keeps a file's order even if the clock was set back, to interleave copies by.
+_order = pl.col("written").cum_max()
 #: Equal in every copy of an event, in whichever session's file.
 EVENT_KEY = ["stamp", "occurrence"]
 STEP_KEY = [*EVENT_KEY, "is_reply"]
@@ -32,40 +49,65 @@ def holders_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     return copies.select("copy", "rank", "recorded", "key").join(facts, on="key").drop("key")
 
 
-def owned(
-    events: pl.DataFrame, key: list[str], holders: pl.DataFrame, sessions: pl.DataFrame
+def traced(
+    slices: Iterable[pl.DataFrame], holders: pl.DataFrame, sessions: pl.DataFrame
 ) -> pl.DataFrame:
-    """One row for each event, with its owner in `session`. Each session's rows stand together."""
-    if events.is_empty():
-        return events.with_columns(session=pl.lit(None, pl.UInt32))
-    events = looked_up(events, holders, "copy").with_columns(
-        inherited=(~pl.col("recorded") & (pl.col("written") <= pl.col("header"))).fill_null(False)
+    """The events with the columns of `TRACED`, without most of what forks and copies repeat."""
+    return twins.gathered(
+        (_traced(events, holders, sessions) for events in slices),
+        key="stamp",
+        ignoring=("copy", "rank", "order"),
+        rank=pl.col("rank"),
     )
+
+
+def _traced(events: pl.DataFrame, holders: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
+    is_older = (pl.col("written") <= pl.col("header")) & (pl.col("kind") != "Session")
+    events = looked_up(events.drop("recorded"), holders, "copy").with_columns(
+        inherited=(~pl.col("recorded") & is_older).fill_null(False), order=pl.lit(None, WHOLE)
+    )
+    if events["inherited"].any() or events["shared"].any():
+        events = events.with_columns(order=_order.over("copy", "kind"))
+        events = events.with_columns(_passed_up(events, sessions))
+    return events.drop("header")
+
+
+def owned(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    """One row for each `traced` event of a kind, with its owner in `session`.
+
+    Each session's rows stand together.
+    """
     if events["inherited"].any() or events["shared"].any():
         tangled = (pl.col("inherited") | pl.col("shared")).any().over("family")
         alone, related = events.filter(~tangled), events.filter(tangled)
-        # A time that keeps a file's order even if the clock was set back, to interleave copies by.
-        related = related.with_columns(order=pl.col("written").cum_max().over("copy"))
-        related = _with_one_owner(_passed_up(related, sessions), key)
-        events = pl.concat([alone, _merged(related, key).select(alone.columns)])
+        related = related.with_columns(order=pl.coalesce("order", _order.over("copy")))
+        related = _merged(_with_one_owner(related, key), key)
+        events = pl.concat([alone, related.select(alone.columns)])
     if events["void"].any():
         events = events.filter(pl.col("void").is_null())
-    return events.drop(*holders.drop("session").columns, "inherited")
+    return events.drop(TRACED.keys() - {"session"})
 
 
-def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
-    """Moves inherited events up the chain of forks, as long as they are older than the fork."""
-    forks = sessions.filter("forked", pl.col("parent").is_not_null())
-    forks = forks.select("session", "parent", forked_at="header")
-    moving, placed = events.filter("inherited"), [events.filter(~pl.col("inherited"))]
-    for _ in range(forks.height):  # the longest chain there can be, and the end of any cycle
-        moving = moving.join(forks, on="session", how="left", maintain_order="left")
-        goes_on = (pl.col("written") <= pl.col("forked_at")).fill_null(False)
-        placed.append(moving.filter(~goes_on).drop("parent", "forked_at"))
-        moving = moving.filter(goes_on).with_columns(session="parent").drop("parent", "forked_at")
-        if moving.is_empty():
-            break
-    return pl.concat([*placed, moving])
+def _passed_up(events: pl.DataFrame, sessions: pl.DataFrame) -> pl.Series:
+    """Each event's `session`, moved up the chain of forks as long as it is older than the fork.
+
+    It moves in leaps of halving length, so a long chain takes few steps.
+    """
+    parents = sessions.select(pl.when("forked", pl.col("header").is_not_null()).then("parent"))
+    is_top = tops(parents["parent"]) == sessions["session"]  # as is each fork in a cycle
+    leaps = [sessions.select(pl.when(~is_top).then(pl.col("parent", "header")))]
+    while (last := leaps[-1])["parent"].count():
+        further = last.select(pl.all().gather("parent"))
+        until = pl.min_horizontal("header", further["header"])
+        leaps.append(
+            last.select(further["parent"], pl.when(further["header"].is_not_null()).then(until))
+        )
+    moving = events.select("session", written=pl.when("inherited").then("written"))
+    for leap in reversed(leaps[:-1]):
+        goes_on = pl.col("written") <= of_row(leap, "header", "session")
+        to = pl.when(goes_on).then(of_row(leap, "parent", "session")).otherwise("session")
+        moving = moving.with_columns(session=to)
+    return moving["session"]
 
 
 def _with_one_owner(events: pl.DataFrame, key: list[str]) -> pl.DataFrame:

@@ -1,24 +1,33 @@
 """Events in, spans out."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
 from replay.model import events as event
 from replay.model import spans as table
-from replay.model.columns import filled_out, looked_up, of_row
+from replay.model.columns import compacted, filled_out, looked_up, of_row
 from replay.model.tokens import COSTS, TOKENS
 from replay.model.versions import SPAN_RULES
-from replay.trace import duplicates, ownership
+from replay.trace import duplicates, ownership, twins
 from replay.trace.bundles import merged_with_bundles
 from replay.trace.finality import Horizon, is_final
 from replay.trace.links import Rebuilt, identified
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
-from replay.trace.sessions import files_of, merged_sessions, ranked_copies, with_ancestors_folders
+from replay.trace.sessions import (
+    files_of,
+    headers_of,
+    merged_sessions,
+    ranked_copies,
+    with_ancestors_folders,
+)
 from replay.trace.subagents import with_subagents
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
 YEAR_MS = 365 * 86_400_000
 _NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SCHEMA.items()}
+_NO_SPANS = pl.LazyFrame(schema=table.FULL_SCHEMA)
 _ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
 #: What a reply's turn must not repeat.
 _CHAT_ALONE = (
@@ -44,40 +53,58 @@ _CHAT_ALONE = (
 
 
 def rebuild(
-    events: pl.DataFrame | None,
-    bundled: pl.DataFrame | None,
+    events: Iterable[pl.DataFrame],
+    bundled: Iterable[pl.DataFrame],
     copies: pl.DataFrame,
     horizon: Horizon | None,
+    *,
     with_ids: bool,
 ) -> pl.LazyFrame:
     """Builds the spans of a batch from its events, and merges in those from bundles.
 
-    `copies` has each copy's `family` and `rules`. Span ids are costly and sums need none, so
-    `with_ids` can leave them out.
+    Args:
+        events: Slices of whole copies, which can be gone through twice. Falsy if there are none.
+        bundled: Slices of bundles' spans, likewise.
+        copies: Each copy's `family` and `rules`.
+        with_ids: Span ids are costly, and sums need none.
     """
-    tables = [pl.LazyFrame(schema=table.FULL_SCHEMA)]
-    if events is not None:
-        rebuilt = _rebuilt(events, copies.select("copy", "family", "rules"), horizon)
-        tables += _as_spans(identified(rebuilt) if with_ids or bundled is not None else rebuilt)
-    if bundled is None:
-        return pl.concat(tables)
-    bundled = looked_up(bundled, copies.select("copy", "family"), "copy").with_columns(final=True)
-    return merged_with_bundles(
-        pl.concat([*tables, _conformed(bundled)]).collect(engine="in-memory")
-    ).lazy()
-
-
-def _rebuilt(events: pl.DataFrame, origins: pl.DataFrame, horizon: Horizon | None) -> Rebuilt:
-    written = pl.col("written")
-    sizes = events.group_by("copy").agg(
-        events=pl.len(), earliest=written.filter(written > 0).min(), latest=written.max()
+    if not (with_ids or bundled):  # sums read few of the columns, and no other is ever made
+        return _of_events(events, copies, horizon, with_ids=False)
+    spans = compacted(
+        pl.concat(
+            [_of_events(events, copies, horizon, with_ids=True), _of_bundles(bundled, copies)]
+        ).collect(engine="in-memory")
     )
-    copies = ranked_copies(event.of_kind(events, "Session").join(origins, on="copy"), sizes)
+    return (merged_with_bundles(spans) if bundled else spans).lazy()
+
+
+def _of_events(
+    slices: Iterable[pl.DataFrame], copies: pl.DataFrame, horizon: Horizon | None, *, with_ids: bool
+) -> pl.LazyFrame:
+    if not slices:
+        return _NO_SPANS
+    rebuilt = _rebuilt(slices, copies.select("copy", "family", "rules"), horizon)
+    return pl.concat([_NO_SPANS, *_as_spans(identified(rebuilt) if with_ids else rebuilt)])
+
+
+def _of_bundles(slices: Iterable[pl.DataFrame], copies: pl.DataFrame) -> pl.LazyFrame:
+    if not slices:
+        return _NO_SPANS
+    ignoring, latest_first = ("copy", "exported"), -pl.col("exported").fill_null(0)
+    spans = twins.gathered(slices, key="span_id", ignoring=ignoring, rank=latest_first)
+    spans = looked_up(spans, copies.select("copy", "family"), "copy")
+    return _conformed(spans, final=pl.lit(True))
+
+
+def _rebuilt(
+    slices: Iterable[pl.DataFrame], origins: pl.DataFrame, horizon: Horizon | None
+) -> Rebuilt:
+    copies = ranked_copies(pl.concat(map(headers_of, slices)).join(origins, on="copy"))
     sessions = merged_sessions(copies)
-    holders = ownership.holders_of(copies, sessions)
+    events = ownership.traced(slices, ownership.holders_of(copies, sessions), sessions)
 
     def owned(kind: str, key: list[str]) -> pl.DataFrame:
-        rows = ownership.owned(event.of_kind(events, kind), key, holders, sessions)
+        rows = ownership.owned(event.of_kind(events, kind, *ownership.TRACED), key)
         return _with_sound_times(rows)
 
     tools = timed_tools(owned("Tool", ownership.TOOL_KEY))

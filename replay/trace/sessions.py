@@ -6,7 +6,7 @@ import polars as pl
 
 from replay.agents import PI
 from replay.model.columns import looked_up
-from replay.model.events import EVENT, SESSION
+from replay.model.events import EVENT, SESSION, of_kind
 from replay.model.identity import OPAQUE_ID, trace_id
 
 _OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir", "other_folders")
@@ -28,14 +28,24 @@ _PREFERENCE = {
 }
 
 
-def ranked_copies(headers: pl.DataFrame, sizes: pl.DataFrame) -> pl.DataFrame:
+def headers_of(events: pl.DataFrame) -> pl.DataFrame:
+    """Each copy's header, with its count of `events` and the `earliest` and `latest` of them."""
+    written = pl.col("written")
+    sizes = events.group_by("copy").agg(
+        events=pl.len(), earliest=written.filter(written > 0).min(), latest=written.max()
+    )
+    return looked_up(of_kind(events, "Session"), sizes, "copy")
+
+
+def ranked_copies(headers: pl.DataFrame) -> pl.DataFrame:
     """Numbers the copies in `rank`, best first: a recording, the newest rules, the longest.
 
     Neither the path nor the reading order affects it.
     """
     return (
-        headers.join(sizes, on="copy", how="left")
-        .with_columns(pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place))
+        headers.with_columns(
+            pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place)
+        )
         .sort(list(_PREFERENCE), descending=list(_PREFERENCE.values()), nulls_last=True)
         .with_row_index("rank")
     )
