@@ -1,11 +1,13 @@
 """Column types, and lookups that leave a wide table's own columns where they are."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import polars as pl
 
 TEXT, WHOLE, REAL, FLAG, ROW = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean(), pl.UInt32()
 Columns = dict[str, pl.DataType]
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 
 
 def typed(dtype: pl.DataType, names: str) -> Columns:
@@ -18,6 +20,18 @@ def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.Dat
     return rows.with_columns(
         pl.lit(None, dtype).alias(name) for name, dtype in columns.items() if name not in present
     )
+
+
+def declared(rows: Frame, columns: Mapping[str, pl.DataType]) -> Frame:
+    """The rows in just these columns and types, with nulls for any that they lack."""
+    present = rows.collect_schema()
+
+    def column(name: str, dtype: pl.DataType) -> pl.Expr:
+        if name not in present:
+            return pl.lit(None, dtype).alias(name)
+        return pl.col(name) if present[name] == dtype else pl.col(name).cast(dtype)
+
+    return rows.select(column(name, dtype) for name, dtype in columns.items())
 
 
 def compacted(rows: pl.DataFrame) -> pl.DataFrame:

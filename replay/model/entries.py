@@ -35,6 +35,14 @@ class Entries(NamedTuple):
 
 
 _LINE = {"line": ROW}
+#: What `normalize.timeline` adds to the rows of every table that names a line.
+PLACE: Columns = {
+    **typed(WHOLE, "copy stamp written"),
+    **typed(TEXT, "type role id"),
+    # How many steps of its copy come before it, and the lines of the latest step and reply.
+    **typed(ROW, "position step reply"),
+    "repeated": FLAG,
+}
 _USAGE = {
     **dict.fromkeys((*TOKENS, "reasoning_tokens", "cache_write_1h_tokens", "stated_total"), WHOLE),
     **typed(WHOLE, "orchestration_input orchestration_cache_read orchestration_output"),

@@ -3,14 +3,13 @@
 import polars as pl
 
 from replay.formats.session import MAX_TIME
-from replay.model.columns import earlier_alike
-from replay.model.entries import Entries
+from replay.model.columns import declared, earlier_alike
+from replay.model.entries import PLACE, Entries
 
 col = pl.col
 is_header = col("type").eq_missing("session") & (col("copy") != col("copy").shift()).fill_null(True)
 is_reply = col("role").eq_missing("assistant")
 is_step = is_reply | col("role").eq_missing("user")
-_PLACE = ["copy", "type", "role", "id", "stamp", "written", "position", "step", "reply"]
 
 
 def latest(mark: pl.Expr, value: pl.Expr) -> pl.Expr:
@@ -24,9 +23,9 @@ def upcoming(mark: pl.Expr) -> pl.Expr:
 
 
 def on_timeline(entries: Entries) -> Entries:
-    """Adds the columns of `_PLACE` to every table of lines, and drops what was repeated."""
+    """Adds the columns of `PLACE` to every table of lines, and drops what was repeated."""
     lines = _placed(_timed(_without_repeats(entries.lines.with_row_index("line"))))
-    place = lines[[*_PLACE, "repeated"]]
+    place = declared(lines, PLACE)
 
     def placed(table: pl.DataFrame) -> pl.DataFrame:
         return table.hstack(place[table["line"]]).filter(~col("repeated"))

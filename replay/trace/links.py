@@ -1,29 +1,14 @@
 """Gives each span its id, and ties it to its parent."""
 
-from typing import NamedTuple
-
 import polars as pl
 
-from replay.model.columns import ROW, filled_out, of_row
+from replay.model.columns import of_row
 from replay.model.ids import pool_named, response, span_id, with_call_ids
-from replay.model.spans import IDENTITY_SCHEMA
-
-
-class Rebuilt(NamedTuple):
-    """The tables of a rebuilt batch, before they become spans.
-
-    `session`, `prompt` (from 1) and `turn` are row numbers in these tables.
-    """
-
-    sessions: pl.DataFrame
-    roots: pl.DataFrame
-    prompts: pl.DataFrame
-    turns: pl.DataFrame
-    calls: pl.DataFrame
-    tools: pl.DataFrame
+from replay.trace.tables import Rebuilt
 
 
 def identified(rebuilt: Rebuilt) -> Rebuilt:
+    """Adds `span_id` and `parent_span_id` to the rows of each table."""
     sessions = rebuilt.sessions.with_columns(span_id=span_id("key", pl.col("agent") + ".session"))
     key, root = (of_row(sessions, name, "session") for name in ("key", "span_id"))
 
@@ -69,7 +54,7 @@ def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
     by_file = sessions.select(
         pool=pool_named(pl.when(pl.col("file") != pl.col("key")).then("file"))
     )
-    return filled_out(with_call_ids(calls), IDENTITY_SCHEMA).with_columns(
+    return with_call_ids(calls).with_columns(
         response=response(pl.col("told_apart_by")),
         pool=pl.coalesce("pool", of_row(by_file, "pool", "session")),
     )
@@ -77,5 +62,4 @@ def _with_identity(calls: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
 
 def _linked(roots: pl.DataFrame, tools: pl.DataFrame) -> pl.DataFrame:
     """Links each subagent's root to the tool call that started it."""
-    roots = filled_out(roots, {"spawner": ROW})
     return roots.with_columns(linked_span_id=of_row(tools, "span_id", "spawner"))

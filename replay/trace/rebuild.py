@@ -6,13 +6,12 @@ import polars as pl
 
 from replay.model import events as event
 from replay.model import spans as table
-from replay.model.columns import compacted, filled_out, looked_up, of_row
-from replay.model.tokens import COSTS, TOKENS
+from replay.model.columns import compacted, declared, filled_out, looked_up, of_row
 from replay.model.versions import SPAN_RULES
 from replay.trace import duplicates, ownership, twins
 from replay.trace.bundles import merged_with_bundles
 from replay.trace.finality import Horizon, is_final
-from replay.trace.links import Rebuilt, identified
+from replay.trace.links import identified
 from replay.trace.prompts import is_reply, prompts_of, timeline, with_turns
 from replay.trace.roots import roots_of
 from replay.trace.sessions import (
@@ -23,33 +22,14 @@ from replay.trace.sessions import (
     with_ancestors_folders,
 )
 from replay.trace.subagents import with_subagents
+from replay.trace.tables import OF_EVERY_SPAN, Rebuilt
 from replay.trace.tools import TURN, is_unfinished, timed_tools
 
 YEAR_MS = 365 * 86_400_000
-_NULLS = {name: pl.lit(None, dtype).alias(name) for name, dtype in table.FULL_SCHEMA.items()}
+#: A span's names for an event's columns.
+_AS_OUTPUT = {"text": "output", "size": "output_bytes"}
+_AS_INPUT = {"arguments": "input", "input_size": "input_bytes"}
 _NO_SPANS = pl.LazyFrame(schema=table.FULL_SCHEMA)
-_ON_EVERY_SPAN = ("trace_id", "session_id", "agent", "subagent", "family", "cwd", "folders")
-#: What a reply's turn must not repeat.
-_CHAT_ALONE = (
-    *(
-        *TOKENS,
-        *COSTS,
-        "reasoning_tokens",
-        "cache_write_1h_tokens",
-        "ttft_ms",
-        "http_status",
-        "api",
-    ),
-    *(
-        "response_model",
-        "response_id",
-        "thinking_level",
-        "error_kind",
-        "error",
-        "fingerprint",
-        "tie",
-    ),
-)
 
 
 def rebuild(
@@ -93,7 +73,7 @@ def _of_bundles(slices: Iterable[pl.DataFrame], copies: pl.DataFrame) -> pl.Lazy
     ignoring, latest_first = ("copy", "exported"), -pl.col("exported").fill_null(0)
     spans = twins.gathered(slices, key="span_id", ignoring=ignoring, rank=latest_first)
     spans = looked_up(spans, copies.select("copy", "family"), "copy")
-    return _conformed(spans, final=pl.lit(True))
+    return declared(spans.lazy().with_columns(final=True), table.FULL_SCHEMA)
 
 
 def _rebuilt(
@@ -121,8 +101,13 @@ def _rebuilt(
     sessions = with_ancestors_folders(sessions)
     roots = roots_of(sessions, prompts, calls, tools, owned("Unmetered", ownership.EVENT_KEY))
     return Rebuilt(
-        sessions=sessions, roots=roots, prompts=prompts, turns=turns, calls=calls, tools=tools
-    )
+        sessions=sessions,
+        roots=roots,
+        prompts=prompts,
+        turns=turns.rename({"unanswered": "incomplete"}),
+        calls=calls.rename(_AS_OUTPUT),
+        tools=tools.rename(_AS_OUTPUT | _AS_INPUT),
+    ).as_declared()
 
 
 def _with_sound_times(events: pl.DataFrame) -> pl.DataFrame:
@@ -204,42 +189,13 @@ def _tools_that_ran(tools: pl.DataFrame, turns: pl.DataFrame) -> pl.DataFrame:
 
 
 def _as_spans(rebuilt: Rebuilt) -> list[pl.LazyFrame]:
-    shared = {name: of_row(rebuilt.sessions, name, "session") for name in _ON_EVERY_SPAN}
-
-    def spans(rows: pl.DataFrame, kind: str, **columns: str) -> pl.LazyFrame:
-        renamed = {name: pl.col(source) for name, source in columns.items()}
-        return _conformed(
-            rows, kind=pl.lit(kind), rules=pl.lit(SPAN_RULES, pl.Int64), **shared, **renamed
-        )
-
+    """The spans of each kind. They are lazy, so that only the columns a job asks for are made."""
+    shared = [of_row(rebuilt.sessions, name, "session") for name in OF_EVERY_SPAN]
+    kinds = rebuilt.roots, rebuilt.prompts, rebuilt.turns, rebuilt.calls, rebuilt.tools
     return [
-        spans(rebuilt.roots, "session"),
-        spans(rebuilt.prompts, "prompt"),
-        spans(rebuilt.turns.drop(_CHAT_ALONE), "turn", incomplete="unanswered"),
-        spans(rebuilt.calls, "chat", output_bytes="size", output="text"),
-        spans(
-            rebuilt.tools,
-            "tool",
-            input_bytes="input_size",
-            output_bytes="size",
-            input="arguments",
-            output="text",
-        ),
+        declared(
+            rows.lazy().with_columns(*shared, kind=pl.lit(kind), rules=SPAN_RULES),
+            table.FULL_SCHEMA,
+        )
+        for kind, rows in zip(table.KINDS, kinds, strict=True)
     ]
-
-
-def _conformed(rows: pl.DataFrame, **given: pl.Expr) -> pl.LazyFrame:
-    """Selects and casts the columns of `FULL_SCHEMA`, with nulls for those that are missing.
-
-    It is lazy, so that only the columns that a job asks for are ever joined up.
-    """
-    present = rows.schema
-
-    def column(name: str, dtype: pl.DataType) -> pl.Expr | str:
-        if name in given:
-            return given[name].alias(name)
-        if name not in present:
-            return _NULLS[name]
-        return name if present[name] == dtype else pl.col(name).cast(dtype)
-
-    return rows.lazy().select(column(name, dtype) for name, dtype in table.FULL_SCHEMA.items())

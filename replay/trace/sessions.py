@@ -5,9 +5,10 @@ from collections import defaultdict
 import polars as pl
 
 from replay.agents import PI
-from replay.model.columns import looked_up
+from replay.model.columns import declared, looked_up
 from replay.model.events import EVENT, SESSION, of_kind
 from replay.model.identity import OPAQUE_ID, trace_id
+from replay.trace.tables import COPIES, SESSIONS
 
 _OF_A_COPY = (*EVENT, "key", "recorded", "text", "workdir", "other_folders")
 #: For a copy that format 1 read, whose file is gone.
@@ -42,13 +43,14 @@ def ranked_copies(headers: pl.DataFrame) -> pl.DataFrame:
 
     Neither the path nor the reading order affects it.
     """
-    return (
+    ranked = (
         headers.with_columns(
             pl.col("stamp").replace(0, None), file=pl.coalesce("file", _file_by_place)
         )
         .sort(list(_PREFERENCE), descending=list(_PREFERENCE.values()), nulls_last=True)
         .with_row_index("rank")
     )
+    return declared(ranked, COPIES)
 
 
 def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
@@ -74,14 +76,16 @@ def merged_sessions(copies: pl.DataFrame) -> pl.DataFrame:
     sessions = pl.concat([known, _missing_parents(known)], how="diagonal")
     sessions = sessions.sort("header", "key", nulls_last=True).with_row_index("session")
     parents = sessions.select(parent_key="key", parent="session")
-    return looked_up(sessions, parents, "parent_key").with_columns(
+    sessions = looked_up(sessions, parents, "parent_key").with_columns(
         pl.col("subagent").fill_null(False),
         pl.col("cwd", "folders").fill_null(""),
         began=pl.min_horizontal("earliest", "header"),
         inherits=(pl.col("earliest") < pl.col("header")).fill_null(False),
         # In its parent's own folder. A line break sets a working directory off.
         lies_below=pl.col("place").str.contains("^[^\n]*/"),
+        adopted=False,
     )
+    return declared(sessions, SESSIONS)
 
 
 def files_of(copies: pl.DataFrame, sessions: pl.DataFrame) -> pl.DataFrame:
@@ -137,9 +141,8 @@ def with_ancestors_folders(sessions: pl.DataFrame) -> pl.DataFrame:
     A parent counts whether a header or a tool's result names the link. A folder that is not known
     is not handed down.
     """
-    links = [name for name in ("parent", "named_by") if name in sessions.columns]
     below = defaultdict(list)
-    for link in links:
+    for link in ("parent", "named_by"):
         for child, parent in sessions.select("session", link).drop_nulls().iter_rows():
             below[parent].append(child)
     if not below:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from replay.model.columns import ROW, looked_up, of_row
+from replay.model.columns import looked_up, of_row
 from replay.trace.summaries import accounted, lookalikes
 
 col = pl.col
@@ -22,7 +22,6 @@ def with_subagents(
     tools = tools.with_row_index("spawner").filter(suffix="")
     named = _mentions(tools, "child_files").unnest("child_files")
     named = named.join(files, on="file", maintain_order="left")
-    sessions = sessions.with_columns(adopted=False, named_by=pl.lit(None, ROW))
     sessions = _adopted(sessions, _ran_meanwhile(named, sessions), _is_younger(quoted, sessions))
     if calls["is_summary"].any():
         sessions = _adopted(sessions, lookalikes(calls, sessions))
@@ -32,7 +31,8 @@ def with_subagents(
     spawners = pl.concat(
         [_first_to_name(tools, sessions, files, named), _running_then(tools, sessions)]
     )
-    sessions = looked_up(looked_up(sessions, kinds, "session"), _first_of_each(spawners), "session")
+    sessions = looked_up(sessions.drop("spawner"), _first_of_each(spawners), "session")
+    sessions = looked_up(sessions, kinds, "session")
     return sessions.with_columns(agent_name=pl.coalesce("agent_name", "kind")).drop("kind"), calls
 
 
