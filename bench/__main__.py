@@ -73,12 +73,15 @@ def peers(args):
         removing(HOME, *added)()
 
     report, upload = [REPLAY, "report", sessions, *JSON], [REPLAY, *UPLOAD, sessions]
+    daily = Job([ccusage, "pi", "daily", "--offline", "--json", "--pi-path", sessions])
     jobs = {
         "first": Job(report, before=as_generated),
-        "ccusage": Job([ccusage, "pi", "daily", "--offline", "--json", "--pi-path", sessions]),
+        "ccusage": daily,
+        "ccusage again": daily,
         "day": Job(report),
         "model": Job([*report, "--by", "model"]),
         "errors": Job([*report, "--errors"]),
+        "errors again": Job([*report, "--errors"]),
         "waste": Job([*report, "--waste"]),
         "list": Job([REPLAY, "list", sessions, "--top", "20", "--with-content"]),
         "search": Job([REPLAY, "list", sessions, "--grep", RARE_WORD]),
@@ -88,26 +91,31 @@ def peers(args):
         "idle": Job(upload),
         "one": Job(upload, before=add_session),
         "alone": Job([REPLAY, *UPLOAD, added[1]], alone / "home", only_that_session),
+        "bare": Job(upload, before=as_generated),
+        "content": Job([*upload, "--with-content"], before=as_generated),
         "help": Job([REPLAY, "--help"]),
         "python": Job([sys.executable, "-c", "pass"]),
     }
     found = measure(jobs, args.runs)
+    found["ccusage"] = min(found["ccusage"], found["ccusage again"])  # its better of two in a row
     as_generated()
     for name in ("first", "day", "model"):
         check(found[name], truth)
     assert found["ccusage"].json()["totals"]["totalTokens"] == tokens_in(truth)
-    assert found["upload"].spans == found["sdk"].spans == spans_in(truth)
+    assert {found[name].spans for name in ("upload", "sdk", "bare", "content")} == {spans_in(truth)}
     rows = [
         ("First `report`", "first", "ccusage", "ccusage"),
         ("Repeat `report`, by day", "day", "ccusage", "ccusage"),
         ("Repeat `report`, by model", "model", "ccusage", "ccusage"),
         ("First `report --errors`, after a report", "errors", "ccusage", "ccusage"),
+        ("Repeat `report --errors`", "errors again", "ccusage", "ccusage"),
         ("Repeat `report --waste`", "waste", "ccusage", "ccusage"),
         ("Repeat `list`, 20 titles", "list", "ccusage", "ccusage"),
         ("`list --grep`, a rare word", "search", "`grep -rli`", "grep"),
         ("`upload` with nothing new", "idle", "ccusage", "ccusage"),
         ("`upload --to otlp` of a ready store", "upload", "OpenTelemetry SDK", "sdk"),
         ("`upload` after one new session", "one", "an empty store", "alone"),
+        ("First `upload --with-content`", "content", "without content", "bare"),
         ("`replay --help`", "help", "bare Python", "python"),
     ]
     print(f"{truth['sessions']:,} sessions, {spans_in(truth):,} spans\n")
@@ -123,19 +131,28 @@ def peers(args):
 
 def every_job(sessions, truth, runs):
     bundle, outside = WORK / "bundle.zip", WORK / "outside"
-    by_model = "import sys; from replay import api; api.rollup(sys.argv[1], by='model')"
+
+    def call(code):
+        start = "import sys; from replay import api; path = sys.argv[1]"
+        return Job([sys.executable, "-c", f"{start}; api.{code}", sessions])
+
     found = measure(
         {
             "First `report`": Job([REPLAY, "report", sessions, *JSON], before=fresh),
             "Repeat `report`": Job([REPLAY, "report", sessions]),
-            "`api.rollup`, repeat": Job([sys.executable, "-c", by_model, sessions]),
+            "`api.rollup`, repeat": call("rollup(path, by='model')"),
             "First `report --waste`": Job([REPLAY, "report", sessions, "--waste"], before=fresh),
             "Then `report --errors`": Job([REPLAY, "report", sessions, "--errors"]),
+            "`api.waste`, repeat": call("waste(path, by='repo')"),
+            "`list`": Job([REPLAY, "list", sessions]),
+            "`api.list_sessions`, of all": call("list_sessions(path)"),
             "`list --grep`": Job([REPLAY, "list", sessions, "--grep", RARE_WORD]),
             "`report --format html`": Job([REPLAY, "report", sessions, "--format", "html"]),
             "`show last`": Job([REPLAY, "show", "last", sessions]),
+            "`api.show`": call("show('last', path)"),
             "`upload`": Job([REPLAY, *UPLOAD, sessions], before=unsent),
             "`export`": Job([REPLAY, "export", sessions, "--settle", "0", "-o", bundle]),
+            "`inspect` that bundle": Job([REPLAY, "inspect", bundle]),
             "`upload` of that bundle": Job([REPLAY, *UPLOAD, bundle], outside, removing(outside)),
             "First `upload --with-content`": Job(
                 [REPLAY, *UPLOAD, sessions, "--with-content"], before=fresh, runs=1

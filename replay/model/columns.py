@@ -1,6 +1,7 @@
 """Column types, and lookups that leave a wide table's own columns where they are."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TypeVar
 
 import polars as pl
@@ -17,9 +18,13 @@ def typed(dtype: pl.DataType, names: str) -> Columns:
 def filled_out(rows: pl.DataFrame, columns: Mapping[str, pl.DataType]) -> pl.DataFrame:
     """Adds the `columns` that `rows` lacks, filled with nulls."""
     present = set(rows.columns)
-    return rows.with_columns(
-        pl.lit(None, dtype).alias(name) for name, dtype in columns.items() if name not in present
-    )
+    missing = [_nulls(name, dtype) for name, dtype in columns.items() if name not in present]
+    return rows.with_columns(missing) if missing else rows
+
+
+@cache
+def _nulls(name: str, dtype: pl.DataType) -> pl.Expr:
+    return pl.lit(None, dtype).alias(name)
 
 
 def declared(rows: Frame, columns: Mapping[str, pl.DataType]) -> Frame:
@@ -28,7 +33,7 @@ def declared(rows: Frame, columns: Mapping[str, pl.DataType]) -> Frame:
 
     def column(name: str, dtype: pl.DataType) -> pl.Expr:
         if name not in present:
-            return pl.lit(None, dtype).alias(name)
+            return _nulls(name, dtype)
         return pl.col(name) if present[name] == dtype else pl.col(name).cast(dtype)
 
     return rows.select(column(name, dtype) for name, dtype in columns.items())

@@ -238,6 +238,7 @@ span_name = (
 )
 
 
+@cache
 def attributes_of(agent: str, kind: str, by_prompt: bool = False) -> Attributes:
     is_agent = kind == "session" or (by_prompt and kind == "prompt")
     keys = "fi.span.kind", "gen_ai.span.kind", "openinference.span.kind"
@@ -246,6 +247,7 @@ def attributes_of(agent: str, kind: str, by_prompt: bool = False) -> Attributes:
     return kinds | _EVERY_SPAN | identity | _BOTH_AGENTS[kind] | _ATTRIBUTES[agent][kind]
 
 
+@cache
 def _fields_of(agent: str, kind: str) -> Attributes:
     status = _STATUS[agent]
     details = col(_ERROR_TEXT[agent, kind]) if (agent, kind) in _ERROR_TEXT else lit(None)

@@ -97,14 +97,14 @@ def _by_value(column: pl.Series, encode: Callable[[Column], Column]) -> Column |
 
     Most columns are constant or repeat themselves, so each distinct value is encoded once.
     """
-    first = column.head(1)
-    if column.eq_missing(first).all():
-        return encode(_arrow(first))[0].as_py() or b""
     values = _arrow(column)
     if column.dtype in (pl.Float64, pl.List) or values.nbytes > _SHORT_BYTES * len(values):
         return encode(values)
     coded = values.dictionary_encode()
-    return encode(coded.dictionary).take(coded.indices)
+    distinct = encode(coded.dictionary)
+    if len(distinct) == 1 and not values.null_count:
+        return bytes(distinct[0].as_py())
+    return distinct.take(coded.indices) if len(distinct) else b""
 
 
 def _attribute(key: str, values: Column) -> Column:
