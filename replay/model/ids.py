@@ -4,6 +4,7 @@ from hashlib import sha256
 from zlib import crc32
 
 import polars as pl
+import polars_hash
 
 from replay.model import spans
 from replay.model.identity import trace_id
@@ -12,15 +13,9 @@ from replay.model.tokens import TOKENS
 TIE_BASE = 2**20
 
 
-def _span_ids(texts: pl.Series) -> pl.Series:
-    digests = [text and sha256(text).digest() for text in texts.cast(pl.Binary)]
-    return pl.Series(digests, dtype=pl.Binary).bin.head(8).bin.encode("hex")
-
-
 def span_id(key: str | pl.Expr, *facts: str | pl.Expr) -> pl.Expr:
-    """A hash of the session's key and the facts. Strings name columns."""
-    text = pl.concat_str(key, *facts, separator=":")
-    return text.map_batches(_span_ids, pl.String, is_elementwise=True)
+    """The start of the SHA-256 of the session's key and the facts. Strings name columns."""
+    return polars_hash.concat_str(key, *facts, separator=":").chash.sha2_256().str.head(16)
 
 
 def _number(text: pl.Expr) -> pl.Expr:

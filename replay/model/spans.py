@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from replay.agents import AGENTS, Agent
-from replay.model.columns import FLAG, REAL, TEXT, WHOLE, typed
+from replay.model.columns import FLAG, REAL, TEXT, WHOLE, looked_up, typed
 from replay.model.tokens import COSTS, TOKENS
 
 #: Parents before their children. A side call is a chat with a purpose.
@@ -127,9 +127,11 @@ def in_order(spans: pl.DataFrame, trace: str | pl.Expr = "trace_id") -> Iterator
     """
     at_a_time = spans.height if spans.height <= USUAL_SPANS else SLICE_SPANS
     depth = pl.col("kind").cast(pl.Enum(KINDS))
-    keys = spans.select("start", depth, "span_id", trace_id=trace).rechunk().with_row_index()
-    keys = keys.sort(pl.min("start").over("trace_id"), "trace_id", "start", "kind", "span_id")
-    traces, start = keys["trace_id"].rle_id(), 0
+    keys = spans.select("start", depth, "span_id", trace_id=trace).with_row_index()
+    firsts = keys.group_by("trace_id").agg(pl.min("start")).sort("start", "trace_id")
+    keys = looked_up(keys, firsts.select("trace_id", trace=pl.row_index()), "trace_id")
+    keys = keys.drop("trace_id").sort("trace", "start", "kind", "span_id")
+    traces, start = keys["trace"], 0
     while start < spans.height:
         end = start + at_a_time
         if end < spans.height and traces[end] != traces[start]:

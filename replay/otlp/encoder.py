@@ -30,7 +30,8 @@ class Encoder:
         slices = (
             piece for spans in batches for piece in table.in_order(spans, trace=table.sent_in)
         )
-        return workers.compute(partial(_encoded, self._as_json, self._of_calls, keep), slices)
+        encode = partial(_encoded, self._as_json, self._of_calls, keep)
+        return workers.compute(encode, slices, threads=1)  # rebuilding and sending run beside it
 
     def body(self, request: pl.DataFrame) -> bytes:
         wire, agents = request["wire"], request["agent"]

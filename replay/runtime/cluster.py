@@ -43,9 +43,11 @@ class Cluster(Workers):
     def parse(self, work: Callable[[Task], Result], tasks: list[Task]) -> Iterator[Result]:
         return self.compute(work, tasks)
 
-    def compute(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def compute(
+        self, work: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 2
+    ) -> Iterator[Result]:
         try:
-            threads = sum(self._client.nthreads().values())
+            threads = max(threads, sum(self._client.nthreads().values()))
             pool = self._client.get_executor(pure=False)
             yield from self._in_order(pool, work, tasks, ahead=max(2, threads))
         except _LOST as error:

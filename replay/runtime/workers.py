@@ -33,9 +33,11 @@ class Workers:
         finally:
             pool.shutdown()
 
-    def compute(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def compute(
+        self, work: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 2
+    ) -> Iterator[Result]:
         """Maps `work` over the tasks in threads, for work that is done inside Polars and Arrow."""
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             yield from self._in_order(pool, work, tasks, ahead=2)
 
     def _result(self, future: Future[Result]) -> Result:
