@@ -26,6 +26,7 @@ from replay.errors import ReplayError, TryLater, UsageError
 from replay.job import AnyPath, ContentUse, Job, Options, start
 from replay.keys import KEYS
 from replay.output import check_output
+from replay.rollup.cache import HEAD_START
 from replay.rollup.filters import stated_users
 from replay.rollup.listing import column_types
 from replay.rollup.prices import Prices
@@ -90,7 +91,7 @@ def reporting(
         raise UsageError("--reprice needs --prices FILE")
     expanded = _config_in(options).expanded
     table = Prices(Path(expanded(os.fspath(prices))), for_all=reprice) if prices else None
-    with start(paths, options) as job:
+    with start(paths, options, head_start=HEAD_START) as job:
         _require_one_user(job, options)
         yield Reporter(job, table)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar
 
 from replay.agents.folders import Places, usual_places
 from replay.config import Config
@@ -18,8 +18,8 @@ from replay.selection import DAY_MS, Selection
 from replay.sources.content import ContentPolicy
 from replay.sources.discovery import JOURNAL_SUFFIX, resolved
 from replay.store import shelf
-from replay.store.records import Family
-from replay.store.refresh import read_in_chunks
+from replay.store.records import Chunk, Family
+from replay.store.refresh import Files, read_in_chunks
 from replay.store.store import Intake, Store
 from replay.teams.attribution import Attribution, People, Typed, Where
 from replay.teams.repos import Repos
@@ -61,6 +61,18 @@ class Options(TypedDict, total=False):
     config: Config
     #: Is told of progress and notes. The default ignores them.
     watcher: Watcher
+
+
+class HeadStart(NamedTuple):
+    """Work on spans that a job will want for every family, to be done as the files are read.
+
+    The workers then have the events at hand. They take a family to be whole within their files,
+    and if it is not, its id is one that the store never has.
+    """
+
+    work: Callable[["pl.LazyFrame"], Any]
+    #: Takes the store's folder, some families and their result.
+    keep: Callable[[Path, list[int], Any], None]
 
 
 class Job:
@@ -105,8 +117,9 @@ class Job:
 
             self.workers = exits.enter_context(closing(Cluster(address)))
 
-    def open_refreshed(self) -> None:
+    def open_refreshed(self, head_start: HeadStart | None) -> None:
         """Opens the store of the job's PATHs, and brings it up to date with their files."""
+        self._head_start = head_start
         home = self.config.home
         leftovers.sweep_home(home)
         self._seal_abandoned_journals()
@@ -194,15 +207,19 @@ class Job:
         return second._replace(files_read=max(first.files_read, second.files_read))
 
     def _refresh(self, policy: ContentPolicy) -> Intake:
-        intake = self.store.refresh(
-            self._search,
-            policy,
-            lambda files: read_in_chunks(policy, self.workers, self.watcher, files),
-        )
+        intake = self.store.refresh(self._search, policy, partial(self._read, policy))
         if intake.files_read:  # their checkouts may be gone by the time that anyone asks
             Worktrees(self.config).learn(self.store.working_directories())
             self._repos()
         return intake
+
+    def _read(self, policy: ContentPolicy, files: Files) -> Iterator[Chunk]:
+        head_start = self._head_start
+        early = partial(_rebuild_early, head_start.work) if head_start else None
+        for chunk in read_in_chunks(policy, files, self.workers, self.watcher, early):
+            yield chunk
+            if head_start and chunk.early:
+                head_start.keep(self.store.folder, *chunk.early)
 
     def _seal_abandoned_journals(self) -> None:
         recordings = self.config.recordings
@@ -216,12 +233,17 @@ class Job:
 
 
 @contextmanager
-def start(paths: Iterable[AnyPath], options: Options, use: ContentUse = None) -> Iterator[Job]:
+def start(
+    paths: Iterable[AnyPath],
+    options: Options,
+    use: ContentUse = None,
+    head_start: HeadStart | None = None,
+) -> Iterator[Job]:
     """A job on the files in `paths`, or else in the usual folders."""
     if unknown := options.keys() - Options.__optional_keys__:  # else a misspelt dry run would send
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     with ExitStack() as exits:
-        (job := Job(paths, options, exits, use)).open_refreshed()
+        (job := Job(paths, options, exits, use)).open_refreshed(head_start)
         yield job
 
 
@@ -264,3 +286,12 @@ def _rebuild_then(
 
     spans = rebuild(batch.events(), batch.bundled_spans(), batch.copies, horizon, with_ids=with_ids)
     return batch.families, work(spans)
+
+
+def _rebuild_early(
+    work: Callable[["pl.LazyFrame"], Result], events: "pl.DataFrame", copies: "pl.DataFrame"
+) -> tuple[list[int], Result]:
+    from replay.trace.rebuild import rebuild
+
+    spans = rebuild([events], [], copies, horizon=None, with_ids=False)
+    return copies["family"].unique().to_list(), work(spans)

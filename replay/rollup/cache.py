@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from replay.job import Job
+from replay.job import HeadStart, Job
 from replay.model.versions import SPAN_RULES
 from replay.rollup.fields import columns
 from replay.runtime import disk
 
+if TYPE_CHECKING:
+    import polars as pl
+
+Rows = list[tuple[Any, ...]]
 #: For another report that is filling the cache.
 WAIT_SECONDS = 600
 _NAME = f"rollup-rules-{SPAN_RULES}"
@@ -25,12 +30,7 @@ _TABLES = """
 @contextmanager
 def cached_facts(job: Job, in_detail: bool = False) -> Iterator[sqlite3.Connection]:
     """A connection whose table `facts` covers just what the store holds."""
-    file = job.store.folder / f"{_NAME}{'-details' * in_detail}.sqlite"
-    if not file.exists():
-        for outdated in file.parent.glob("rollup-*"):
-            if not outdated.name.startswith((f"{_NAME}.", f"{_NAME}-")):
-                outdated.unlink(missing_ok=True)
-    with closing(_opened(file, in_detail)) as db:
+    with closing(_opened(job.store.folder, in_detail)) as db:
         families = [family.id for family in job.store.families()]
         db.execute("BEGIN")
         if _known(db) != set(families):
@@ -41,16 +41,21 @@ def cached_facts(job: Job, in_detail: bool = False) -> Iterator[sqlite3.Connecti
         db.commit()
 
 
-def _opened(file: Path, in_detail: bool) -> sqlite3.Connection:
+def _opened(store: Path, in_detail: bool) -> sqlite3.Connection:
+    file = store / f"{_NAME}{'-details' * in_detail}.sqlite"
+    if not file.exists():
+        for outdated in store.glob("rollup-*"):
+            if not outdated.name.startswith((f"{_NAME}.", f"{_NAME}-")):
+                outdated.unlink(missing_ok=True)
     try:
         db = disk.database(file, WAIT_SECONDS)
         db.executescript(_TABLES.format(columns=", ".join(columns(in_detail))))
     except sqlite3.DatabaseError as error:
         if not disk.is_corruption(error):
             raise
-        for damaged in file.parent.glob(f"{file.name}*"):
+        for damaged in store.glob(f"{file.name}*"):
             damaged.unlink()
-        return _opened(file, in_detail)
+        return _opened(store, in_detail)
     return db
 
 
@@ -59,14 +64,33 @@ def _known(db: sqlite3.Connection) -> set[int]:
 
 
 def _update(db: sqlite3.Connection, job: Job, families: list[int], in_detail: bool) -> None:
-    from replay.rollup.facts import facts
-
     known = _known(db)
     if outdated := known - set(families):
         db.executemany("DELETE FROM families WHERE id = ?", [[family] for family in outdated])
         db.execute("DELETE FROM facts WHERE family NOT IN families")
-    marks = ", ".join("?" * len(columns(in_detail)))
-    new = [family for family in families if family not in known]
-    for done, rows in job.over_spans(partial(facts, in_detail), new, with_ids=False):
-        db.executemany(f"INSERT INTO facts VALUES ({marks})", rows)
-        db.executemany("INSERT INTO families VALUES (?)", [[family] for family in done])
+    if new := [family for family in families if family not in known]:
+        for done, rows in job.over_spans(partial(_facts, in_detail), new, with_ids=False):
+            _add(db, done, rows)
+
+
+def _facts(in_detail: bool, spans: "pl.LazyFrame") -> Rows:
+    from replay.rollup.facts import facts
+
+    return facts(in_detail, spans)
+
+
+def _add(db: sqlite3.Connection, families: list[int], rows: Rows) -> None:
+    """Enters those of the families that are not there yet. A row begins with its family."""
+    add = "INSERT OR IGNORE INTO families VALUES (?)"
+    new = {family for family in families if db.execute(add, [family]).rowcount}
+    if rows := [row for row in rows if row[0] in new]:
+        db.executemany(f"INSERT INTO facts VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)
+
+
+def _keep_early(store: Path, families: list[int], rows: Rows) -> None:
+    """Enters families ahead of time. `cached_facts` drops any that the store does not have."""
+    with closing(_opened(store, in_detail=False)) as db, db:
+        _add(db, families, rows)
+
+
+HEAD_START = HeadStart(work=partial(_facts, False), keep=_keep_early)

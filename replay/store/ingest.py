@@ -21,9 +21,12 @@ from replay.sources.discovery import modified_at
 from replay.sources.files import SourceFile
 from replay.sources.puller import Puller
 from replay.store.batches import COPIES, Batch, Extract
+from replay.store.catalog import Kin
 from replay.store.erasing import Rows, without_forgotten
-from replay.store.packing import Compression, pack
-from replay.store.records import Copy, FileResult, Part, id_of, unnamed
+from replay.store.families import moved_copies
+from replay.store.packing import pack
+from replay.store.records import Chunk, Copy, FileResult, Part, id_of, unnamed
+from replay.store.refresh import Early
 
 col = pl.col
 _OF_A_CALL = ("stop_reason", "tie", "is_summary", "purpose")
@@ -31,11 +34,14 @@ _MAY_BE_MISSING = (*TOKENS, *_OF_A_CALL, "answer_written")
 
 
 def ingest(
-    policy: ContentPolicy, files: list[tuple[str, str]]
-) -> tuple[list[FileResult], list[Part]]:
+    policy: ContentPolicy, files: list[tuple[str, str]], early: Early | None = None
+) -> Chunk:
     """Reads and normalizes files, and returns a result for each and the parts to store.
 
-    `files` are paths with their stamps.
+    Args:
+        files: Paths with their stamps.
+        early: Is given the events while they are in memory, and the copies in the columns of
+            `COPIES`. Their families are what they would be if there were no other files.
     """
     results, puller = [], Puller()
     parts: list[Part] = []
@@ -57,16 +63,26 @@ def ingest(
             for n, header in enumerate(headers)
         ]
         results.append(_result(source, policy, len(parts) + len(origins) > before, headers))
+    worked = None
     if origins:
         events = normalize(puller.entries())
-        parts.append(_packed_part(*_copies_of(events, puller.headers, origins), policy, "lz4"))
-    return results, [part for part in parts if part.copies]
+        events, copies = _fit_to_store(*_copies_of(events, puller.headers, origins), policy)
+        parts.append(pack(events, copies, "lz4"))
+        if early and copies:
+            worked = early(filled_out(events, COLUMNS), _in_families(copies))
+    return Chunk(results, [part for part in parts if part.copies], worked)
+
+
+def _in_families(copies: list[Copy]) -> pl.DataFrame:
+    kin = sorted(Kin(copy.id, None, copy.ties, copy.calls, copy.sought) for copy in copies)
+    rows = [(copy, family, EVENT_RULES, False) for family, copy in moved_copies(kin)]
+    return pl.DataFrame(rows, COPIES, orient="row")
 
 
 def read_unstored(config: Config, files: list[tuple[str, str]], traces: Container[str]) -> Batch:
     """These sessions with their redacted content, read from the files into memory alone."""
     policy = ContentPolicy.for_showing(config)
-    _, parts = ingest(policy, files)
+    parts = ingest(policy, files).parts
     wanted = [(part, [c for c in part.copies if c.trace_id in traces]) for part in parts]
     events, bundled = (
         [
@@ -86,16 +102,14 @@ def read_unstored(config: Config, files: list[tuple[str, str]], traces: Containe
     )
 
 
-def _packed_part(
-    rows: pl.DataFrame, copies: list[Copy], policy: ContentPolicy, compression: Compression
-) -> Part:
+def _fit_to_store(rows: pl.DataFrame, copies: list[Copy], policy: ContentPolicy) -> Rows:
     if policy.forgotten.sessions:
         rows, copies = without_forgotten(policy.forgotten, rows, copies)
     if "tool" in rows.columns:
         rows = rows.with_columns(safe_tool)
     if any(copy.has_content for copy in copies):
         rows = rows.with_columns(redacted_by=pl.lit(policy.signature))
-    return pack(rows, copies, compression)
+    return rows, copies
 
 
 def _reading(source: SourceFile, policy: ContentPolicy) -> tuple[object, ...]:
@@ -237,4 +251,4 @@ def _bundle_parts(source: SourceFile, file: IO[bytes], policy: ContentPolicy) ->
             copy=col("trace_id").replace_strict(copy_ids), exported=pl.lit(exported, pl.Int64)
         )
         # Packed tighter, as all parts stay in memory until the bundle has proved sound.
-        yield _packed_part(spans.with_content_through(rows, gate), copies, policy, "zstd")
+        yield pack(*_fit_to_store(spans.with_content_through(rows, gate), copies, policy), "zstd")

@@ -1,7 +1,7 @@
 """What the catalog notes of files, and of the sessions in them."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from replay.sources.discovery import sealed_name
 
@@ -57,6 +57,15 @@ class FileResult(NamedTuple):
     gate: str | None
     torn: list[int]
     problem: str | None
+
+
+class Chunk(NamedTuple):
+    """What came of reading some files together."""
+
+    results: list[FileResult]
+    parts: list[Part]
+    #: What the job's head start, if it has one, made of their events.
+    early: Any = None
 
 
 class Family(NamedTuple):

@@ -1,6 +1,8 @@
 """Brings a store up to date with the files that were found, under its write lock."""
 
 import os
+import re
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -12,17 +14,25 @@ from replay.sources.discovery import size_of, storable
 from replay.store import upkeep
 from replay.store.catalog import Catalog
 from replay.store.parts import Parts
-from replay.store.records import FileResult, Part, unnamed
+from replay.store.records import Chunk, FileResult, Part, unnamed
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from replay.runtime.workers import Workers
 
-CHUNK_BYTES = 48 << 20
+CHUNK_BYTES = 84 << 20
+#: With content, what waits to be written is many times larger, and chunks are smaller by this.
+CONTENT_SHARE = 3
 #: What opening a file costs, as the bytes that could be parsed meanwhile.
 FILE_OVERHEAD = 16 << 10
 Files = list[tuple[str, str]]
 #: Takes paths with their stamps, and yields what some of them held at a time.
-Reader = Callable[[Files], Iterator[tuple[list[FileResult], list[Part]]]]
+Reader = Callable[[Files], Iterator[Chunk]]
+#: Work that a worker does on the events that it has just read, and their copies.
+Early = Callable[["pl.DataFrame", "pl.DataFrame"], object]
+_STAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d")
+_RECORDED = re.compile(r"(\d{10})\d{3}-")
 
 
 class Changes:
@@ -48,42 +58,54 @@ class Changes:
 
 
 def read_in_chunks(
-    policy: ContentPolicy, workers: "Workers", watcher: Watcher, files: Files
-) -> Iterator[tuple[list[FileResult], list[Part]]]:
-    # With content, what waits to be written is many times larger.
-    chunks = list(_chunks(files, CHUNK_BYTES // 2 if policy.forms else CHUNK_BYTES))
+    policy: ContentPolicy, files: Files, workers: "Workers", watcher: Watcher, early: Early | None
+) -> Iterator[Chunk]:
+    chunks = list(_chunks(files, CHUNK_BYTES // CONTENT_SHARE if policy.forms else CHUNK_BYTES))
     with watcher.stage("Reading", len(files)) as advance:
-        for results, parts in workers.parse(partial(_ingest, policy), chunks):
-            yield results, parts
+        for chunk in workers.parse(partial(_ingest, policy, early), chunks):
+            yield chunk
             import_module("polars")  # it is needed next, so load it while the workers read
-            advance(len(results))
+            advance(len(chunk.results))
 
 
-def _ingest(policy: ContentPolicy, files: Files) -> tuple[list[FileResult], list[Part]]:
+def _ingest(policy: ContentPolicy, early: Early | None, files: Files) -> Chunk:
     """Imports `ingest` in the worker, and calls it.
 
     Polars starts threads when it is imported, so that must wait until the workers are forked.
     """
     from replay.store.ingest import ingest
 
-    return ingest(policy, files)
+    return ingest(policy, files, early)
+
+
+def _began(path: str) -> str:
+    """When a file's session began, as far as its path tells, and else its name.
+
+    A subagent's file goes by its parent's folder, and a recording by the time in its name.
+    """
+    if stamped := _STAMP.search(path):
+        return stamped[0]
+    name = os.path.basename(path)
+    if recorded := _RECORDED.match(name):
+        return time.strftime("%Y-%m-%dT%H-%M-%S", time.gmtime(int(recorded[1])))
+    return name
 
 
 def _chunks(files: Files, most: int) -> Iterator[Files]:
-    """Splits the files, in order of name, into chunks of up to about `most` bytes.
+    """Splits the files, oldest first, into chunks of up to about `most` bytes.
 
-    Names begin with the time, so this order puts sessions of the same days in one part.
+    So a part holds sessions of the same days, and most families whole.
     """
     weights = {
         file: FILE_OVERHEAD + size_of(file[1]) * (8 if file[0].endswith((".gz", ".zip")) else 1)
-        for file in sorted(files, key=lambda file: os.path.basename(file[0]))
+        for file in sorted(files, key=lambda file: (_began(file[0]), file))
     }
     chunk, size, left = [], 0, sum(weights.values())
     for file, weight in weights.items():
         chunk.append(file)
         size, left = size + weight, left - weight
         # They shrink towards the end, so that no worker is left with a large one.
-        if size >= min(most, max(most // 2, left // 3)):
+        if size >= min(most, max(most // 3, left // 3)):
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -218,7 +218,7 @@ class Store:
         with catalog.transaction():
             catalog.drop_files(changes.gone)
             catalog.drop_copies_from([] if self.is_usual else changes.gone)
-        for results, found in read(changes.to_read):
+        for results, found, _ in read(changes.to_read):
             with catalog.transaction():
                 if self.is_usual:
                     add_readings(catalog, parts, found)
