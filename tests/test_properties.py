@@ -6,13 +6,14 @@ import shutil
 import pytest
 
 from replay import api
+from replay.job import Job
 from replay.keys import COUNTS, KEYS
 from replay.model.tokens import TOKENS
 from replay.runtime.workers import Workers
 from replay.store import batches, refresh, upkeep
 from tests.support.backend import by_id, total
 from tests.support.machine import SCENARIOS
-from tests.support.sessions import START, Session
+from tests.support.sessions import DAY, START, Session
 
 FILES = sorted(SCENARIOS.glob("*/*/sessions/**/*.jsonl"))
 TOP_LEVEL = sorted(SCENARIOS.glob("*/*/sessions/*/*.jsonl"))
@@ -58,6 +59,26 @@ def test_forks_and_bundles_give_the_same_spans_in_slices(new_machine, tmp_path, 
     monkeypatch.setattr(upkeep, "compact", lambda *_: None)
     for paths, spans in zip((everything[:1], everything), expected, strict=True):
         assert api.spans(*paths, config=sliced.config).equals(spans)
+
+
+@pytest.mark.parametrize("chunk", [1, 10**9], ids=["each file alone", "all together"])
+def test_sums_made_while_reading_count_only_for_whole_families(machine, monkeypatch, chunk):
+    (parent := Session(1).prompt(1)).write(machine.sessions)
+    parent.fork(2).prompt(10).write(machine.sessions)
+    Session(3, START + DAY).prompt(100).write(machine.sessions)
+    rebuilt, over_spans = [], Job.over_spans
+
+    def watched(job, work, families, **more):
+        rebuilt.extend(families)
+        return over_spans(job, work, families, **more)
+
+    monkeypatch.setattr(Job, "over_spans", watched)
+    monkeypatch.setattr(refresh, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(Workers, "parse", lambda _, work, tasks: map(work, tasks))
+    assert sorted(api.sessions(config=machine.config)["total_tokens"]) == [2, 20, 200]
+    assert len(rebuilt) == (chunk == 1)
+    parent.prompt(1000).write(machine.sessions)
+    assert sorted(api.sessions(config=machine.config)["total_tokens"]) == [20, 200, 2002]
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -154,7 +154,7 @@ class NightlyJob(NamedTuple):
         return [run for run in runs.load(self.home) if run.job == self.name]
 
     def runs_since_saved(self) -> list[Run]:
-        return [run for run in self.runs() if run.began.timestamp() >= int(self.saved_at)]
+        return [run for run in self.runs() if run.began.timestamp() >= self.saved_at]
 
     def is_due(self) -> bool:
         """Whether the job should run now.

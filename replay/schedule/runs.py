@@ -37,7 +37,10 @@ class Run(NamedTuple):
     @classmethod
     def beginning(cls, job: str | None, destination: str) -> "Run":
         return cls(
-            datetime.now().astimezone().isoformat(" ", "seconds"), job, destination, os.getpid()
+            datetime.now().astimezone().isoformat(" ", "milliseconds"),
+            job,
+            destination,
+            os.getpid(),
         )
 
     @property
