@@ -13,6 +13,8 @@ import pytest
 
 from replay import api
 from replay.formats import jsonl
+from replay.job import start
+from replay.rollup.cache import HEAD_START
 from replay.sources import files
 from replay.store import refresh
 from tests.support.machine import CASES, ROOT
@@ -58,6 +60,18 @@ def test_a_damaged_part_is_rebuilt_or_named(machine, damage):
     parts(machine)[0].write_bytes(damage(parts(machine)[0].read_bytes()))
     assert f"the only copy of {gone}" in machine.run("report", code=1).stderr
     assert machine.total()["sessions"] == 2
+
+
+def test_reading_does_not_wait_for_a_report_that_is_filling_the_cache(machine):
+    write_many(machine.sessions, 1)
+    machine.total()
+    [cache] = machine.data.glob("store/usual/rollup-*.sqlite")
+    tokens = write_many(machine.sessions, 2)
+    with closing(sqlite3.connect(cache)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with start((), {"config": machine.config}, head_start=HEAD_START) as job:
+            assert job.intake.files_read == 2
+    assert machine.total()["total_tokens"] == tokens
 
 
 def test_a_damaged_catalog_is_made_again_from_the_parts(machine):

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,21 +41,21 @@ def cached_facts(job: Job, in_detail: bool = False) -> Iterator[sqlite3.Connecti
         db.commit()
 
 
-def _opened(store: Path, in_detail: bool) -> sqlite3.Connection:
+def _opened(store: Path, in_detail: bool, wait_seconds: float = WAIT_SECONDS) -> sqlite3.Connection:
     file = store / f"{_NAME}{'-details' * in_detail}.sqlite"
     if not file.exists():
         for outdated in store.glob("rollup-*"):
             if not outdated.name.startswith((f"{_NAME}.", f"{_NAME}-")):
                 outdated.unlink(missing_ok=True)
     try:
-        db = disk.database(file, WAIT_SECONDS)
+        db = disk.database(file, wait_seconds)
         db.executescript(_TABLES.format(columns=", ".join(columns(in_detail))))
     except sqlite3.DatabaseError as error:
         if not disk.is_corruption(error):
             raise
         for damaged in store.glob(f"{file.name}*"):
             damaged.unlink()
-        return _opened(store, in_detail)
+        return _opened(store, in_detail, wait_seconds)
     return db
 
 
@@ -88,8 +88,15 @@ def _add(db: sqlite3.Connection, families: list[int], rows: Rows) -> None:
 
 
 def _keep_early(store: Path, families: list[int], rows: Rows) -> None:
-    """Enters families ahead of time. `cached_facts` drops any that the store does not have."""
-    with closing(_opened(store, in_detail=False)) as db, db:
+    """Enters families ahead of time. `cached_facts` drops any that the store does not have.
+
+    The store is locked meanwhile, so it does not wait for a report that is filling the cache.
+    """
+    with (
+        suppress(sqlite3.OperationalError),
+        closing(_opened(store, in_detail=False, wait_seconds=0)) as db,
+        db,
+    ):
         _add(db, families, rows)
 
 

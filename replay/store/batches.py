@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import polars as pl
 
@@ -14,14 +14,14 @@ from replay.privacy.names import safe_tool
 from replay.sources.content import ContentPolicy
 from replay.store.catalog import Catalog, Member
 from replay.store.packing import unpack
-from replay.store.parts import Parts
+from replay.store.parts import DamagedPart, Parts
 
 #: The weight of a batch, or of a slice of one. An event that is only to be summed weighs 1.
 BATCH_EVENTS = 105_000
 #: Whole spans, with ids, take about this many times the memory that summing them does.
 SPAN_WEIGHT = 3
 #: Content makes an event about this many times larger.
-CONTENT_WEIGHT = 2
+CONTENT_WEIGHT = 3
 COPIES = typed(WHOLE, "copy family rules") | {"shows": FLAG}
 
 
@@ -33,7 +33,16 @@ class Extract(NamedTuple):
     weight: int = 0
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Extract, (partial(bytes, self.read()), self.copies, self.weight)
+        read: Callable[[], bytes]
+        try:
+            read = partial(bytes, self.read())
+        except DamagedPart as damage:  # raised from here, it would look like a fault of pickling
+            read = partial(_fail, damage)
+        return Extract, (read, self.copies, self.weight)
+
+
+def _fail(error: Exception) -> NoReturn:
+    raise error
 
 
 class Batch(NamedTuple):

@@ -136,6 +136,19 @@ def test_a_cluster_reading_a_bucket_equals_a_local_run(archive, cluster, new_mac
     assert len(remote.backend.spans) == len(local.backend.spans)
 
 
+def test_a_part_that_rots_unseen_is_rebuilt_also_on_a_cluster(cluster, machine):
+    cluster.add_worker()
+    tokens = write_many(machine.sessions, 2)
+    machine.total()
+    [part] = machine.data.glob("store/usual/*.parquet")
+    before = part.stat()
+    part.write_bytes(b"x" * before.st_size)
+    os.utime(part, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "damaged" in machine.run("upload", "--scheduler", cluster.address, code=75).stderr
+    machine.upload("--scheduler", cluster.address)
+    assert machine.backend.tokens == tokens
+
+
 def test_a_worker_killed_while_reading_loses_nothing(archive, cluster, machine):
     machine.env |= archive[1]
     machine.command = [sys.executable, "-c", FINE_GRAINED]
