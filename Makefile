@@ -16,7 +16,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 6 -m 'not slow'
 
-# The other cases of each test, and the tests that wait in real time.
+# The other cases of each test, and the longest tests.
 slow: $(VENV)/.dev
 	$(BIN)/pytest -n 4 -m slow
 

@@ -29,6 +29,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_a_bundle_gives_what_a_direct_upload_does(new_machine, tmp_path):
     inside, outside, direct = new_machine(), new_machine(), new_machine()
     inside.command = [sys.executable, "-c", WITHOUT_NETWORK]
@@ -48,6 +49,7 @@ def test_a_bundle_gives_what_a_direct_upload_does(new_machine, tmp_path):
     assert "subagent" in outside.run("show", "01a2d53f-3fbb", file).stdout
 
 
+@pytest.mark.slow
 def test_the_same_spans_give_the_same_bytes(new_machine, tmp_path, monkeypatch):
     monkeypatch.setattr(bundle, "PART_SPANS", 50)
     first, second, third = (tmp_path / f"{number}.zip" for number in range(3))

@@ -26,6 +26,7 @@ def with_new_keys(machine):
 
 
 @pytest.mark.parametrize("ledger", [(), ("--destination", "one")])
+@pytest.mark.slow
 def test_a_second_project_gets_its_own_spans(machine, backend, tokens, ledger):
     machine.reading_back().upload(*ledger, FI_PROJECT_NAME="trial")
     unsent = machine.json("verify", *ledger, code=1, FI_PROJECT_NAME="prod")

@@ -26,6 +26,7 @@ def test_a_busy_backend_is_tried_again_when_it_asks(machine, backend, tokens):
     assert backend.tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_backend_that_stays_down_means_try_later(machine, backend, tokens):
     backend.fault = lambda handler, spans: len(backend.posts) > 1 and status(503)(handler, spans)
     assert machine.upload("--retry-for", "1", code=75)["sent"] == 7
@@ -320,6 +321,7 @@ def test_ctrl_c_ends_a_wait_to_retry(machine, backend, tokens):
     assert "interrupted" in process.communicate(timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_reply(machine, backend, tokens):
     process, release = stalled(machine.reading_back(), backend)
     for _ in range(2):

@@ -54,6 +54,7 @@ def filled(machine, secret):
     return machine
 
 
+@pytest.mark.slow
 def test_content_goes_and_the_totals_stay(filled):
     before, files = filled.total(), everything_in(filled.sessions)
     assert filled.json("status")["content"]["sessions"] == 2

@@ -49,6 +49,7 @@ def test_a_key_in_a_header_is_redacted_from_content(machine, backend):
     }
 
 
+@pytest.mark.slow
 def test_tokens_and_cost_arrive_once_from_any_laptop(laptop, server):
     machine = laptop(server)
     first = machine.upload(SAMPLES, *TO)
@@ -80,6 +81,7 @@ def test_a_backfill_takes_few_reads_and_waits_when_throttled(laptop, server):
     assert server.throttled and server.tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_time_full_of_others_spans_is_read_by_trace(laptop):
     server = Langfuse(3)
     machine = laptop(server)

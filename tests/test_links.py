@@ -39,6 +39,7 @@ def test_a_request_that_makes_progress_is_not_timed_out(machine, backend):
     assert (result["in_doubt"], backend.tokens) == (0, tokens)
 
 
+@pytest.mark.slow
 def test_a_request_that_is_given_up_never_arrives(machine, backend):
     """All of it is in the kernel when the link stalls, and would arrive after the second copy."""
     tokens = write_long(machine.sessions, 15)
@@ -84,6 +85,7 @@ def test_a_proxy_that_is_down_leaves_no_doubt(machine, backend):
     assert (machine.upload()["in_doubt"], backend.tokens) == (0, tokens)
 
 
+@pytest.mark.slow
 def test_requests_grow_on_a_fast_link_but_not_past_a_gateways_limit(machine, backend):
     """nginx takes 1 MiB unless told otherwise."""
     tokens, refused = write_long(machine.sessions, 3000), []

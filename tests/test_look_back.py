@@ -77,6 +77,7 @@ def test_text_is_for_a_terminal_unless_it_is_asked_for(machine, cart, args, form
     assert not re.search("[\x00-\x09\x0b\x0c\x0e-\x1f]", printed)
 
 
+@pytest.mark.slow
 def test_a_long_session_goes_through_the_pager(machine, cart):
     assert "paged" not in on_a_terminal(machine, "show", "last", PAGER="sed s/^/paged/")
     assert "paged" in on_a_terminal(machine, "show", "last", PAGER="sed s/^/paged/", LINES="5")
@@ -91,6 +92,7 @@ def test_with_the_source_gone_the_rest_is_shown(machine, cart):
     assert "files are gone" in machine.run("list", "--grep", "cart").stderr
 
 
+@pytest.mark.slow
 def test_text_comes_from_a_bundle_or_a_recording_that_has_it(machine, cart):
     for name, flags in (("plain.zip", []), ("content.zip", [TEXT])):
         machine.run("export", "-o", name, *flags)

@@ -120,6 +120,7 @@ def test_a_new_shell_is_shown_the_job_and_its_destination(laptop):
     assert "sent 7 spans, exit 0" in laptop.run("status", "--check", **NEW_SHELL).stdout
 
 
+@pytest.mark.slow
 def test_after_a_key_rotation_only_its_own_advice_clears_the_problem(laptop):
     laptop.run("schedule", "--install", "--hour", "5", "--traces", "prompt")
     laptop.backend.keys = "new-api-key", "new-secret-key"
@@ -163,6 +164,7 @@ def test_a_request_in_flight_is_no_problem_and_a_kill_is(laptop):
     assert "it was killed" in problems(laptop)
 
 
+@pytest.mark.slow
 def test_each_silent_death_is_a_problem(laptop):
     laptop.run("schedule", "--install")
     night(laptop)
@@ -248,6 +250,7 @@ def test_an_export_job_reaches_back_for_what_is_new(laptop):
 
 
 @pytest.mark.parametrize("restored", ["the parent", "a fork alone"])
+@pytest.mark.slow
 def test_an_export_job_reaches_back_for_the_old_part_of_a_new_family(laptop, restored):
     (drop := laptop.home / "drop").mkdir()
     now = round(datetime.now().timestamp() * 1000)

@@ -130,6 +130,7 @@ FREE_TEXTS = [
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_marker_in_any_text_field_stays_home_unless_it_is_a_name(machine, seed):
     """Ids and names too. Only what says how a line is to be read is left alone."""
     rng = random.Random(seed)

@@ -53,6 +53,7 @@ def delegated(folder):
     return run, run.write()
 
 
+@pytest.mark.slow
 def test_every_span_but_the_sessions_own_goes_with_its_id(machine):
     whole, split = (exported(machine, *EVERYTHING, traces=shape) for shape in ("session", "prompt"))
     kept = [span for span in whole if not span["name"].endswith(".session")]

@@ -121,6 +121,7 @@ def test_a_family_of_forks_is_counted_once_in_any_order(machine, backend, tmp_pa
     assert (report["total_tokens"], report["tool_calls"]) == (billed, report["prompts"])
 
 
+@pytest.mark.slow
 def test_rows_add_up_to_what_upload_sends(machine, backend):
     rng, paths = random.Random(1), sorted(SCENARIOS.glob("*/*/sessions"))
     machine.send(*paths)

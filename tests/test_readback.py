@@ -76,6 +76,7 @@ def test_a_session_dated_in_the_future_is_found(machine, new_machine, backend):
     assert new_machine(backend).reading_back().upload(machine.sessions)["sent"] == 0
 
 
+@pytest.mark.slow
 def test_a_backfill_makes_few_reads(machine, backend, version):
     write_many(machine.reading_back().sessions, 200)
     backend.delete_project("test")
@@ -92,6 +93,7 @@ def test_what_was_sent_is_read_once_and_its_gaps_sent_once_more(machine, backend
     assert (machine.upload()["sent"], span_reads(backend)) == (0, reads)
 
 
+@pytest.mark.slow
 def test_spans_that_are_never_stored_are_told_and_not_sent_for_ever(machine, backend, tokens):
     backend.fault = faults.swallow
     assert [machine.upload()["sent"] for _ in range(2)] == [21, 21]
@@ -104,6 +106,7 @@ def test_spans_that_are_never_stored_are_told_and_not_sent_for_ever(machine, bac
     assert (machine.upload()["rejected_earlier"], backend.tokens) == (0, tokens)
 
 
+@pytest.mark.slow
 def test_throttled_reads_are_waited_for(machine, new_machine, backend, version):
     tokens = write_long(machine.reading_back().sessions, 400)
     machine.upload()
@@ -158,6 +161,7 @@ LASTING = {
 
 
 @pytest.mark.parametrize("cause", LASTING)
+@pytest.mark.slow
 def test_a_read_that_cannot_work_is_told_and_can_be_turned_off(machine, backend, tokens, cause):
     backend.read_fault = LASTING[cause]
     [problem] = machine.upload(code=1)["problems"]
@@ -192,6 +196,7 @@ def test_resend_sends_again_and_says_what_that_doubles(machine, backend, tokens)
     assert backend.tokens == 2 * tokens
 
 
+@pytest.mark.slow
 def test_prompts_found_traced_live_are_left_out(machine, new_machine, backend):
     Session().prompt(1).prompt(20).write(machine.reading_back().sessions)
     (scratch := new_machine()).upload(machine.sessions)

@@ -178,6 +178,7 @@ def test_an_old_bundle_that_comes_late_brings_no_wrong_call_back(machine, backen
     assert backend.tokens == corrected["total_tokens"]
 
 
+@pytest.mark.slow
 def test_spans_that_were_taken_for_another_projects_are_sent(machine, backend):
     released = restore(machine, "format-1/second_project", moved=True)
     machine.reading_back().upload("--destination", "trial", FI_PROJECT_NAME="trial")

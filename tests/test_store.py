@@ -188,6 +188,7 @@ def test_a_journal_that_is_deleted_unsealed_stays_counted(machine):
 
 
 @pytest.mark.parametrize("restored", ["*", "catalog.sqlite"])
+@pytest.mark.slow
 def test_a_backup_copied_over_the_store_loses_no_newer_session(machine, tmp_path, restored):
     store, lasting = machine.data / "store/usual", Session(99)
     for night in range(1, 13):
@@ -265,6 +266,7 @@ def test_a_read_that_broke_off_is_made_whole_by_the_next(machine, backend, monke
 
 
 @pytest.mark.parametrize(("rules", "files_read"), [("EVENT_RULES", 2), ("SPAN_RULES", 0)])
+@pytest.mark.slow
 def test_new_rules_make_again_what_the_old_ones_made(machine, backend, tmp_path, rules, files_read):
     write_many(machine.sessions, 2)
     machine.upload()

@@ -88,6 +88,7 @@ def test_each_child_counts_once_under_its_own_model(machine, backend, run, saved
 
 @pytest.mark.parametrize("beside", [False, True])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+@pytest.mark.slow
 def test_named_children_and_their_parent_go_in_any_order(machine, backend, run, order, beside):
     run.ask()
     (a, told_a), (b, told_b) = run.child(10, beside=beside), run.child(100, beside=beside)
@@ -104,6 +105,7 @@ def test_named_children_and_their_parent_go_in_any_order(machine, backend, run, 
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_children_that_grow_and_go_in_any_order_are_billed_once(machine, backend, tmp_path, seed):
     rng, run, billed = random.Random(seed), Delegation(tmp_path / "all"), 1
     for _ in range(rng.randint(1, 3)):

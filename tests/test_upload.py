@@ -106,6 +106,7 @@ def test_sessions_are_picked_whole_by_their_last_activity(machine, backend):
     assert backend.tokens == 1504
 
 
+@pytest.mark.slow
 def test_requests_are_bounded_and_hold_one_trace(machine, backend):
     write_long(machine.sessions, 4000)
     write_many(machine.sessions, 3)
