@@ -151,6 +151,7 @@ def test_a_delivery_note_is_no_call_and_no_model(machine, backend, model):
 @pytest.mark.parametrize(
     ("responses", "calls"), [("ab", 2), ("aa", 1), (["a", None], 1), (["a", None, "b"], 2)]
 )
+@pytest.mark.slow
 def test_only_different_responses_tell_look_alikes_apart(machine, backend, responses, calls):
     sessions = [
         Session(number).user().reply(50, responseId=response)
@@ -161,6 +162,7 @@ def test_only_different_responses_tell_look_alikes_apart(machine, backend, respo
     assert counts(machine, *sessions)["model_calls"] == calls
 
 
+@pytest.mark.slow
 def test_look_alikes_in_one_copy_are_distinct_and_in_its_export_the_same(machine):
     session = Session().user().reply(0, ["ask", "ask"])
     session.result(0, usage={"input": 7}).wait(-100).result(1, usage={"input": 7})

@@ -38,6 +38,7 @@ def test_a_second_project_gets_its_own_spans(machine, backend, tokens, ledger):
     assert tokens_of(backend, "trial") == tokens_of(backend, "prod") == tokens
 
 
+@pytest.mark.slow
 def test_a_project_is_known_by_its_whole_name(machine, backend, tokens):
     machine.reading_back().upload(FI_PROJECT_NAME="prod-eu")
     assert machine.upload(FI_PROJECT_NAME="prod")["sent"] == 21
@@ -51,6 +52,7 @@ def test_a_first_upload_tells_what_will_be_seen(machine, tokens):
 
 @pytest.mark.parametrize("is_remade", [False, True])
 @pytest.mark.parametrize("command", [["upload"], ["verify", "--repair"]])
+@pytest.mark.slow
 def test_a_deleted_project_gets_its_spans_again(machine, backend, tokens, is_remade, command):
     for _ in range(2):
         machine.reading_back().upload()
@@ -152,6 +154,7 @@ def test_another_port_is_another_place(otlp, new_machine):
     assert otlp.upload(*OTLP, OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=other.url)["sent"] == 21
 
 
+@pytest.mark.slow
 def test_a_respelt_host_that_can_be_read_needs_no_question(machine, backend, tokens):
     machine.reading_back().upload()
     url = backend.url.replace("127.0.0.1", "localhost")
@@ -168,6 +171,7 @@ def test_a_key_in_the_address_reaches_no_message_and_no_file(otlp):
     assert b"-123456" not in everything_in(otlp.data)
 
 
+@pytest.mark.slow
 def test_a_run_that_only_failed_does_not_turn_reading_off(machine, new_machine, backend, tokens):
     machine.reading_back().upload()
     laptop = new_machine(backend).reading_back()

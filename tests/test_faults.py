@@ -101,6 +101,7 @@ def test_a_refused_span_is_set_aside(machine, backend, tokens):
 
 
 @pytest.mark.parametrize("accepted_first", [0, 1])
+@pytest.mark.slow
 def test_refusing_everything_condemns_no_span(machine, backend, tokens, accepted_first):
     backend.fault = lambda handler, _: len(backend.posts) > accepted_first and handler.reply(400)
     assert machine.upload(code=1)["rejected"] == 0
@@ -138,6 +139,7 @@ def test_a_doubt_that_is_stored_late_is_waited_for(machine, backend, tokens):
 
 
 @pytest.mark.parametrize("version", ["august", "newer"])
+@pytest.mark.slow
 def test_a_long_session_that_is_always_stored_but_answered_504(machine, backend, version):
     tokens, backend.views.version = write_long(machine.sessions, 300), version
     backend.fault = stored_then(status(504))
@@ -167,6 +169,7 @@ def test_a_doubt_that_cannot_be_read_is_sent_again_and_told(machine, backend, to
     assert all(post["spans"] for post in backend.posts)
 
 
+@pytest.mark.slow
 def test_an_outage_uses_up_no_attempt(machine, backend, tokens):
     backend.fault = status(502)
     for _ in range(4):
@@ -293,6 +296,7 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(machine, backend, toke
 
 
 @pytest.mark.parametrize(("reads", "code"), [(False, 1), (True, 75)])
+@pytest.mark.slow
 def test_requests_that_always_fail_block_no_other(machine, backend, reads, code):
     write_many((machine.reading_back() if reads else machine).sessions, 8)
     oldest = {f"{n:012x}" for n in (6, 7, 8)}

@@ -68,6 +68,7 @@ def test_content_goes_and_the_totals_stay(filled):
     assert "none held" in filled.run("status").stdout
 
 
+@pytest.mark.slow
 def test_one_projects_content_goes_alone(filled):
     filled.run("forget", "--content", "--where", "project=MARK_folder2", "--yes")
     assert held(filled) == {"folder", "kept"}
@@ -90,6 +91,7 @@ def test_the_live_extensions_record_loses_a_forgotten_project(machine):
     assert held(machine) == set()
 
 
+@pytest.mark.slow
 def test_a_damaged_part_is_named_before_it_goes(filled):
     (damaged := filled.data / "store/usual/0123456789ab-01234567.damaged").write_text("MARK_old")
     assert "1 damaged file" in filled.run("forget", "--where", "project=/work", "--yes").stdout

@@ -96,6 +96,7 @@ def test_a_time_full_of_others_spans_is_read_by_trace(laptop):
     assert len(server.reads) < 50 and server.tokens == tokens
 
 
+@pytest.mark.slow
 def test_a_lost_reply_is_read_back_and_a_gap_repaired(laptop, server):
     machine = laptop(server)
     tokens = write_many(machine.sessions, 3)

@@ -52,6 +52,7 @@ def test_a_request_that_is_given_up_never_arrives(machine, backend):
     assert backend.tokens == tokens
 
 
+@pytest.mark.slow
 def test_after_a_timeout_requests_are_smaller_and_fewer(machine, backend):
     write_long(machine.reading_back().sessions, 40)
     backend.fail_next(answers_after(3))

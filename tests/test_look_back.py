@@ -161,6 +161,7 @@ def test_list_folds_subagents_in_and_gives_ids_that_show_takes(machine, cart):
     assert len(machine.json("list", "--until", "2026-09-21", "--where", "repo=shop")["rows"]) == 1
 
 
+@pytest.mark.slow
 def test_show_takes_a_file_with_its_subagents(machine):
     [file] = scenario("omp/subagents").glob("*/*.jsonl")
     lines = machine.run("show", file).stdout.splitlines()
@@ -172,6 +173,7 @@ def test_show_takes_a_file_with_its_subagents(machine):
 
 
 @pytest.mark.parametrize("width", [80, 160])
+@pytest.mark.slow
 def test_folding_keeps_what_cost_most(machine, width):
     session = Session().user("合計 " * 200)
     for turn in range(1, 501):

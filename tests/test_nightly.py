@@ -97,6 +97,7 @@ def test_the_printed_line_runs_with_what_the_shell_resolved(laptop):
     assert problems(laptop) == ""
 
 
+@pytest.mark.slow
 def test_it_runs_once_a_day_at_whichever_hour_the_laptop_is_awake(laptop):
     laptop.run("schedule", "--install")
     [line] = cron_lines(laptop)
@@ -109,6 +110,7 @@ def test_it_runs_once_a_day_at_whichever_hour_the_laptop_is_awake(laptop):
     assert len(laptop.backend.spans) == 14
 
 
+@pytest.mark.slow
 def test_a_new_shell_is_shown_the_job_and_its_destination(laptop):
     laptop.run("schedule", "--install")
     night(laptop)
@@ -151,6 +153,7 @@ def test_an_outage_is_tried_again_within_the_day_and_mailed_once(laptop):
     assert problems(laptop) == ""
 
 
+@pytest.mark.slow
 def test_a_request_in_flight_is_no_problem_and_a_kill_is(laptop):
     laptop.run("schedule", "--install")
     release = threading.Event()
@@ -309,6 +312,7 @@ def test_one_scheduler_replaces_another(laptop):
     assert [job["scheduler"] for job in laptop.json("status")["jobs"]] == ["launchd"]
 
 
+@pytest.mark.slow
 def test_a_job_of_format_1_is_known_by_its_cron_line(laptop):
     laptop.run("schedule", "--install", "--destination", "team")
     released = json.loads(

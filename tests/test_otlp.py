@@ -41,6 +41,7 @@ def test_the_variables_alone_do_not_pick_otlp(machine, backend):
     assert not backend.posts
 
 
+@pytest.mark.slow
 def test_json_carries_the_same_spans(machine, new_machine, backend):
     machine.upload(
         SAMPLES, "--to", "otlp", "--with-content", OTEL_EXPORTER_OTLP_PROTOCOL="http/json"

@@ -38,6 +38,7 @@ def test_no_content_leaves_or_is_kept_by_default(machine, marked):
     assert b"/home/dev" not in left and str(machine.home).encode() not in left
 
 
+@pytest.mark.slow
 def test_content_leaves_on_request_without_its_secrets_and_stops_again(machine, marked):
     what_left(machine)
     left = what_left(machine, "--with-content")
@@ -46,6 +47,7 @@ def test_content_leaves_on_request_without_its_secrets_and_stops_again(machine, 
     assert markers(what_left(machine)) == set()
 
 
+@pytest.mark.slow
 def test_a_bundles_content_takes_the_uploaders_word_too(machine, new_machine):
     Session().user("MARK_text internal-42").reply().write(machine.sessions)
     machine.run("export", "--with-content", "-o", file := machine.home / "out.zip")
@@ -187,6 +189,7 @@ def test_a_command_in_a_tools_name_is_not_even_stored(machine, backend):
     assert {"execute_tool invalid_tool_name", "execute_tool mcp__shop.read"} < names
 
 
+@pytest.mark.slow
 def test_a_review_lists_every_name(machine):
     parent = Session(agent="omp").prompt()
     folder = parent.write(machine.sessions).with_suffix("")

@@ -128,6 +128,7 @@ def test_a_bundle_gives_the_traces_that_its_sessions_do(new_machine, bundle):
 
 @pytest.mark.parametrize("first", ["session", "prompt"])
 @pytest.mark.parametrize("ledger", ["kept", "lost"])
+@pytest.mark.slow
 def test_a_session_keeps_its_shape(new_machine, first, ledger):
     machine, other = new_machine().reading_back(), {"session": "prompt", "prompt": "session"}[first]
     run, _ = delegated(machine.sessions)
@@ -203,6 +204,7 @@ def test_a_new_project_is_made_by_a_prompt(new_machine):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_any_order_of_parts_shapes_and_laptops_counts_once(
     new_machine, tmp_path, monkeypatch, seed
 ):
@@ -225,6 +227,7 @@ def test_a_trace_too_large_to_open_is_told_with_the_flag(machine):
     assert machine.upload()["large_traces"] == 0
 
 
+@pytest.mark.slow
 def test_a_fork_that_went_alone_is_found_under_the_parent_it_named(new_machine, tmp_path):
     first = Session(1).prompt()
     second = first.fork(2).prompt(3)

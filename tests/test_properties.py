@@ -82,6 +82,7 @@ def test_sums_made_while_reading_count_only_for_whole_families(machine, monkeypa
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_growing_session_is_counted_once(new_machine, seed):
     rng, growing, whole = random.Random(seed), new_machine(), new_machine()
     data = rng.choice(TOP_LEVEL).read_bytes()

@@ -22,6 +22,7 @@ def tokens(machine):
     return write_many(machine.reading_back().sessions, 3)
 
 
+@pytest.mark.slow
 def test_a_new_machine_adopts_what_is_there(machine, new_machine, backend, version, tokens):
     machine.upload()
     laptop = new_machine(backend).reading_back()
@@ -47,6 +48,7 @@ def span_reads(backend):
     return sum(read["path"] == SPANS for read in backend.reads)
 
 
+@pytest.mark.slow
 def test_a_long_session_from_a_second_laptop(machine, new_machine, backend, version):
     tokens = write_long(machine.reading_back().sessions, 300)
     machine.upload()
@@ -57,6 +59,7 @@ def test_a_long_session_from_a_second_laptop(machine, new_machine, backend, vers
 
 
 @pytest.mark.parametrize(("prompts", "copies"), [(250, 2), (15, 39)])
+@pytest.mark.slow
 def test_repeats_that_hide_spans_get_none_sent_again(
     machine, new_machine, backend, prompts, copies
 ):
@@ -84,6 +87,7 @@ def test_a_backfill_makes_few_reads(machine, backend, version):
     assert len(backend.reads) <= 200 / 10
 
 
+@pytest.mark.slow
 def test_what_was_sent_is_read_once_and_its_gaps_sent_once_more(machine, backend, tokens):
     backend.fail_next(faults.swallow)
     machine.upload()
@@ -209,6 +213,7 @@ def test_prompts_found_traced_live_are_left_out(machine, new_machine, backend):
 
 
 @pytest.mark.parametrize("folder", [".omp/agent/hooks/post", "shop/.omp/extensions"])
+@pytest.mark.slow
 def test_prompts_begun_while_the_extension_was_there_are_held(machine, backend, folder):
     now, cwd = int(time.time() * 1000), str(machine.home / "shop")
     session = (
@@ -240,6 +245,7 @@ def test_a_bundle_remembers_the_live_extension(machine, new_machine):
 
 
 @pytest.mark.parametrize("fault", [status(502), faults.swallow, status(403)])
+@pytest.mark.slow
 def test_the_next_upload_finishes_a_repair_that_failed(machine, backend, tokens, fault):
     for _ in range(2):
         machine.upload()

@@ -166,6 +166,7 @@ PIECES = ["password", "token", "KEY", "i18n", "aB3", "_" * 24, "-" * 30, "0f" * 
 
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from([*PIECES, *"/\\\"'`=:>(é \n@.+"])).map("".join))
+@pytest.mark.slow
 def test_any_text_passes_with_nothing_but_marks_put_in(text):
     kept = map(re.escape, Gate()(text).split("[REDACTED]"))
     assert re.fullmatch(".+".join(kept), text, re.DOTALL)

@@ -97,6 +97,7 @@ def test_the_saved_schedule_clears_up_the_doubts_and_sends_nothing_twice(machine
 
 
 @each_format
+@pytest.mark.slow
 def test_the_bundle_gives_the_spans_of_its_sessions(machine, backend, plain):
     restore(machine, plain)
     bundle = machine.home / "bundle.zip"
@@ -164,6 +165,7 @@ def test_an_old_ledger_knows_a_summary_and_a_corrected_call_in_any_trace(
     assert backend.tokens == corrected["total_tokens"] + 800  # which cannot be taken back
 
 
+@pytest.mark.slow
 def test_a_new_export_corrects_an_old_bundle_beside_it(machine, corrected):
     released = restore(machine, "format-1/miscounted")
     assert only(released, machine.total("bundle.zip")) == pytest.approx(released)
@@ -171,6 +173,7 @@ def test_a_new_export_corrects_an_old_bundle_beside_it(machine, corrected):
     assert machine.total("bundle.zip", "new.zip") == corrected
 
 
+@pytest.mark.slow
 def test_an_old_bundle_that_comes_late_brings_no_wrong_call_back(machine, backend, corrected):
     restore(machine, "format-1/miscounted")
     machine.upload()

@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import pytest
+
 from replay import api
 from replay.job import start
 from replay.model import spans as table
@@ -39,6 +41,7 @@ def digests(paths, config):
     return {"events": digest(events), "spans": digest(spans)}
 
 
+@pytest.mark.slow
 def test_output_changes_only_with_a_new_version(machine):
     """A new version, or a new input, is entered in the file, to be committed with it."""
     found = {name: digests(paths, api.Config(machine.env)) for name, paths in INPUTS.items()}

@@ -76,6 +76,7 @@ def test_anothers_file_is_left_alone(machine):
     assert theirs.read_text() == "// mine"
 
 
+@pytest.mark.slow
 def test_status_tells_what_is_pending_and_what_went_wrong(machine, backend):
     write_many(machine.sessions, 2)
     before = machine.json("status")

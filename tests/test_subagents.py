@@ -317,6 +317,7 @@ def test_a_usage_entry_repeats_a_session_just_like_it(
     assert sum(by_model(machine).values()) == tokens
 
 
+@pytest.mark.slow
 def test_a_repair_sends_a_child_whose_summary_was_lost(machine, backend, run):
     child, told = run.ask().child(10)
     run.answer(child, results=[told])

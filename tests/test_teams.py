@@ -114,6 +114,7 @@ def test_a_folder_that_holds_another_clone_keeps_its_past(machine):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.slow
 def test_labels_leave_and_the_repo_only_if_shared(new_machine, shared):
     machine, collector = new_machine(), new_machine()
     machine.configure('share = ["repo"]\n' * shared + '[labels]\nCost-Centre = 7\nteam = "pay é"')
@@ -148,6 +149,7 @@ def test_faulty_team_settings_are_named(machine, text, cause):
     assert cause in machine.run("report", code=2).stderr
 
 
+@pytest.mark.slow
 def test_where_picks_by_any_key(machine, bundles):
     def picked(*pairs, more=()):
         flags = [f"--where={pair}" for pair in pairs]
@@ -169,6 +171,7 @@ def test_where_picks_by_any_key(machine, bundles):
     assert "team" in machine.run("report", bundles, "--by", "taem", code=2).stderr
 
 
+@pytest.mark.slow
 def test_where_picks_whole_sessions_to_send(machine, bundles):
     for pair in ("taem=payments", "model=large"):
         machine.run("upload", bundles, "--where", pair, code=2)

@@ -84,6 +84,7 @@ def test_a_changed_span_is_counted_and_not_sent(machine, backend):
     assert not backend.repeated()
 
 
+@pytest.mark.slow
 def test_each_destination_has_its_own_ledger(machine):
     write_many(machine.sessions, 1)
     assert machine.upload()["sent"] == machine.upload(FI_PROJECT_NAME="other")["sent"] == 7
@@ -145,6 +146,7 @@ def test_the_user_is_never_guessed(machine, backend, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_the_users_store_alone(machine, backend):
     printed = machine.run("demo", http_proxy=backend.url).stdout
     assert "subagent" in printed and "Sent 0 spans in 0 requests" in printed
