@@ -46,10 +46,11 @@ class Cluster(Workers):
     def compute(
         self, work: Callable[[Task], Result], tasks: Iterable[Task], threads: int = 2
     ) -> Iterator[Result]:
+        """As `Workers.compute`, but on all of the cluster's threads, whatever `threads` says."""
         try:
-            threads = max(threads, sum(self._client.nthreads().values()))
+            on_cluster = sum(self._client.nthreads().values())
             pool = self._client.get_executor(pure=False)
-            yield from self._in_order(pool, work, tasks, ahead=max(2, threads))
+            yield from self._in_order(pool, work, tasks, ahead=max(2, on_cluster))
         except _LOST as error:
             raise TryLater(f"the Dask cluster at {self._address} failed: {cause(error)}") from None
 

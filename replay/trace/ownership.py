@@ -68,6 +68,7 @@ def _traced(events: pl.DataFrame, holders: pl.DataFrame, sessions: pl.DataFrame)
     )
     if events["inherited"].any() or events["shared"].any():
         events = events.with_columns(order=_order.over("copy", "kind"))
+    if events["inherited"].any():
         events = events.with_columns(_passed_up(events, sessions))
     return events.drop("header")
 
